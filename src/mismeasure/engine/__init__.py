@@ -1,0 +1,1 @@
+"""Mode finding, samplers, diagnostics and the batch driver. Nothing here knows a model."""

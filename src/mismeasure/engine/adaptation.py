@@ -1,0 +1,49 @@
+"""Learn a posterior's mean and covariance during warm-up, starting from those at its mode."""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from mismeasure.engine.mode import Mode
+
+
+class Shape(NamedTuple):
+    """Running moments of the draws, in coordinates where the mode's Gaussian is standard."""
+
+    origin: Array
+    basis: Array
+    count: Array  # effective draws seen
+    total: Array
+    total_outer: Array
+
+    @classmethod
+    def at(cls, mode: Mode) -> Self:
+        size = len(mode.position)
+        count = jnp.asarray(float(size))  # the mode's Gaussian counts as this many draws
+        return cls(mode.position, mode.root, count, jnp.zeros(size), count * jnp.eye(size))
+
+    def updated(self, positions: Array, weights: Array) -> Self:
+        """Add draws, one a row, whose weights sum to their effective number."""
+        standard = jnp.linalg.inv(self.basis) @ (positions - self.origin).T
+        # Earlier draws came from a worse fit, so they fade.
+        return self._replace(
+            count=0.7 * self.count + weights.sum(),
+            total=0.7 * self.total + standard @ weights,
+            total_outer=0.7 * self.total_outer + (standard * weights) @ standard.T,
+        )
+
+    def estimate(self) -> tuple[Array, Array]:
+        """The mean and a root of the covariance.
+
+        Correlations are shrunk towards the mode's by the James–Stein rule, or their noise would
+        swamp a model with many parameters.
+        """
+        mean = self.total / self.count
+        covariance = self.total_outer / self.count - jnp.outer(mean, mean)
+        sd, identity = jnp.sqrt(jnp.diag(covariance)), jnp.eye(len(mean))
+        correlation = covariance / jnp.outer(sd, sd) - identity
+        noise = len(mean) * (len(mean) - 1) / self.count
+        trust = jnp.clip(1 - noise / (jnp.sum(correlation**2) + 1e-12), 0, 0.999)
+        root = sd[:, None] * jnp.linalg.cholesky(identity + trust * correlation)
+        return self.origin + self.basis @ mean, self.basis @ root

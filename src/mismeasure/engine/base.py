@@ -1,0 +1,93 @@
+"""What the engine asks of a model and of a sampler, and what it says about each data set."""
+
+import dataclasses
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+BLOCK_LENGTH = 128  # draws per chain from one compiled call
+
+
+class Status(enum.IntEnum):
+    """How a fit ended. It is a number so that it survives `vmap`."""
+
+    OK = 0
+    NOT_MIXED = enum.auto()
+    DIVERGENT = enum.auto()
+    HEAVY_TAILS = enum.auto()
+    INEXACT = enum.auto()
+    RUNAWAY = enum.auto()
+    NO_MODE = enum.auto()
+    NOT_FINITE = enum.auto()
+
+    def __str__(self) -> str:
+        return _DESCRIPTIONS[self]
+
+
+_DESCRIPTIONS = {
+    Status.OK: "ok",
+    Status.NOT_MIXED: "not converged: ESS too low or R-hat above 1.01",
+    Status.DIVERGENT: "not converged: divergent transitions",
+    Status.HEAVY_TAILS: "not converged: the proposal misses a tail of the posterior",
+    Status.INEXACT: "not converged: the finest quadrature is still too coarse",
+    Status.RUNAWAY: "runaway slope: the data set no upper limit on its size",
+    Status.NO_MODE: "no finite estimate: separation, or a parameter at the edge of its range",
+    Status.NOT_FINITE: "failed: the log-density is not finite",
+}
+
+
+class Model:
+    """A log-density over unconstrained coordinates, each of a size near 1.
+
+    A model is the key of its compiled code, so it is hashable and holds no numbers. Those are in
+    `data`, a pytree for one data set.
+    """
+
+    def start(self, data: Any) -> Array:
+        """Coordinates at which the density is finite."""
+        raise NotImplementedError
+
+    def log_density(self, position: Array, data: Any) -> Array:
+        raise NotImplementedError
+
+    def report(self, position: Array, data: Any) -> Array:
+        """The parameters that users see, as one vector."""
+        raise NotImplementedError
+
+    def work(self, data: Any) -> int:
+        """Roughly how many numbers one evaluation holds. Only trailing axes may be looked at."""
+        raise NotImplementedError
+
+    def audit(self, reported: Array, data: Any) -> Array:
+        """A `Status` for what the model alone can tell from extreme draws, given one a row."""
+        return jnp.asarray(Status.OK)
+
+    def refined(self) -> Self | None:
+        """The same model computed more exactly, if there is one."""
+        return None
+
+
+class Block(NamedTuple):
+    """One call's worth of draws for one data set."""
+
+    draws: Array  # (parameter, chain, draw), as the model reports them
+    divergent: Array  # (chain, draw)
+    log_weights: Array | None = None  # (chain, draw), of an independence sampler's proposals
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """Three pure functions of one data set, and the settings that need no compiling."""
+
+    name: str
+    start: Callable[..., Any]  # (model, chains, data, mode, key, tuning, thinning) -> state
+    advance: Callable[..., tuple[Any, Block]]  # (model, data, state) -> state, block
+    adapt: Callable[..., Any]  # (state, warm-up blocks left) -> state
+    tuning: float  # the function `start` says what it means
+    warmup_blocks: int
+    draws_per_ess: int  # the cap: it gives up after this many kept draws per ESS asked for
+    thinning: int = 1
+    widest: int = 32  # data sets per call on a CPU

@@ -1,0 +1,130 @@
+"""Map a function of one data set over many, in calls of one fixed shape, on every core."""
+
+import functools
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_COMPILING = threading.Lock()  # or two threads would each compile the same program
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def lanes(work: int, most: int) -> int:
+    """How many tasks, of `work` numbers each, to run side by side: a power of two.
+
+    A CPU is fastest when a call fits its cache, and an accelerator when a call fills its memory.
+    """
+    room = 2**19 if on_cpu() else 2**27
+    return 1 << (max(1, min(most, room // work)).bit_length() - 1)
+
+
+def keys_for(seed: int, labels: Iterable[object]) -> np.ndarray:
+    """One random key per label, which depends on nothing but the seed and that label."""
+    digests = (hashlib.blake2b(f"{seed}/{label}".encode(), digest_size=8) for label in labels)
+    return np.frombuffer(b"".join(digest.digest() for digest in digests), "<u4").reshape(-1, 2)
+
+
+def batch_size(batch: Any) -> int:
+    return len(jax.tree.leaves(batch)[0])
+
+
+def take(batch: Any, index: Any) -> Any:
+    """Select data sets from a pytree whose arrays all have them on the first axis."""
+    return jax.tree.map(lambda array: array[index], batch)
+
+
+def repeat(tree: Any, times: int) -> Any:
+    """A batch in which every data set holds the same `tree`."""
+    return jax.tree.map(lambda leaf: np.broadcast_to(leaf, (times, *np.shape(leaf))), tree)
+
+
+def concatenate(batches: Sequence[Any], axis: int = 0) -> Any:
+    def join(*arrays: Any) -> Any:
+        return arrays[0].__array_namespace__().concatenate(arrays, axis=axis)
+
+    return batches[0] if len(batches) == 1 else jax.tree.map(join, *batches)
+
+
+def to_host(tree: Any) -> Any:
+    return jax.tree.map(np.asarray, tree)
+
+
+def batched(function: Callable[..., Any], *static: Hashable, width: int) -> Callable[..., Any]:
+    """Compile `function(*static, *one data set)`, and apply it to `width` data sets at a time.
+
+    The last call is padded. XLA's rounding depends on shapes, so a fixed width keeps a data
+    set's result independent of its neighbours. Results are NumPy arrays on a CPU, and stay on
+    the device elsewhere.
+    """
+
+    def call(*batch: Any) -> Any:
+        size, pieces = batch_size(batch), []
+        with jax.enable_x64(True):
+            for first in range(0, size, width):
+                index = np.minimum(np.arange(first, first + width), size - 1)
+                leaves, structure = jax.tree.flatten(batch if size == width else take(batch, index))
+                shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+                with _COMPILING:
+                    program = _compile(function, static, structure, shapes)
+                piece = program(leaves)
+                pieces.append(to_host(piece) if on_cpu() else piece)
+            joined = concatenate(pieces)
+            return take(joined, slice(size)) if size % width else joined
+
+    return call
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(function: Callable[..., Any], static: tuple, structure: Any, shapes: tuple) -> Any:
+    def one(leaves: list[jax.Array]) -> Any:
+        return function(*static, *jax.tree.unflatten(structure, leaves))
+
+    def alone(leaves: list[jax.Array]) -> Any:
+        # A batch of one needs no vmap, and traces and runs faster without it.
+        return jax.tree.map(lambda array: jnp.asarray(array)[None], one(take(leaves, 0)))
+
+    mapped = alone if shapes[0][0][0] == 1 else jax.vmap(one)
+    arguments = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in shapes]
+    return jax.jit(mapped).lower(arguments).compile()
+
+
+def workers() -> int:
+    """The cores that this process may use. One thread is enough to feed an accelerator."""
+    if not on_cpu():
+        return 1
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """`function` of each item, in float64, on a thread per core. XLA and NumPy free the GIL."""
+
+    def in_float64(item: Item) -> Result:
+        with jax.enable_x64(True):
+            return function(item)
+
+    if len(items) == 1:
+        return [in_float64(items[0])]
+    pool = ThreadPoolExecutor(workers())
+    try:
+        return list(pool.map(in_float64, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def in_chunks(function: Callable[..., Any], size: int, *batch: Any) -> Any:
+    """`function` of each run of `size` data sets, in parallel, joined again."""
+    chunks = [slice(first, first + size) for first in range(0, batch_size(batch), size)]
+    return concatenate(in_parallel(lambda chunk: function(*take(batch, chunk)), chunks))

@@ -1,0 +1,242 @@
+"""Sample a batch of data sets, each until it converges, retrying those that do not."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mismeasure.engine import diagnostics
+from mismeasure.engine.base import BLOCK_LENGTH, Block, Model, Sampler, Status
+from mismeasure.engine.batching import (
+    batched,
+    concatenate,
+    in_chunks,
+    lanes,
+    on_cpu,
+    take,
+    to_host,
+    workers,
+)
+from mismeasure.engine.mode import audit, find_mode
+
+MOST_RHAT = 1.01
+LEAST_ESS = 400  # for a run of fixed length to count as converged
+MOST_PARETO_K = 0.7
+MOST_DIVERGENT_SHARE = 0.001
+_ESS, _RHAT = map(diagnostics.STATISTICS.index, ("ess_bulk", "rhat"))
+_NEEDS_FINER_MODEL = (Status.INEXACT, Status.NO_MODE)
+_NEEDS_STURDIER_SAMPLER = (Status.NOT_MIXED, Status.DIVERGENT, Status.HEAVY_TAILS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """How long to sample: until `ess`, or for exactly `draws` per chain."""
+
+    ess: int = 1000
+    chains: int = 4
+    draws: int | None = None
+    warmup: int | None = None
+    keep_draws: bool = False
+    alone: bool = False  # one data set is all there is, so nothing is padded to a batch's width
+
+
+class Posterior(NamedTuple):
+    """Results, with data sets on each array's first axis."""
+
+    summary: np.ndarray  # (data set, parameter, statistic)
+    status: np.ndarray
+    sampler: np.ndarray
+    length: np.ndarray  # draws kept per chain
+    divergences: np.ndarray
+    draws: np.ndarray  # of objects: each (parameter, chain, draw), or None unless kept
+
+
+def sample(
+    model: Model, data: Any, keys: np.ndarray, samplers: Sequence[Sampler], run: Run
+) -> Posterior:
+    """Sample every data set with the first sampler, and those that mix badly with the next.
+
+    Where the model finds its own approximation too coarse, the same sampler runs again on the
+    refined model.
+    """
+    pending = {(0, 0): np.arange(len(keys))}
+    models, results = [model], None
+    while pending:
+        fineness, sturdiness = min(pending)
+        index = pending.pop((fineness, sturdiness))
+        attempt = _Attempt(models[fineness], samplers[sturdiness], run, models[fineness].work(data))
+        found = in_chunks(attempt, attempt.chunk_size(len(index)), take(data, index), keys[index])
+        results = results or found
+        for whole, part in zip(results, found, strict=True):
+            whole[index] = part
+
+        if fineness + 1 == len(models) and (finer := models[fineness].refined()):
+            models.append(finer)
+        retries = {
+            (fineness + 1, sturdiness): index[np.isin(found.status, _NEEDS_FINER_MODEL)],
+            (fineness, sturdiness + 1): index[np.isin(found.status, _NEEDS_STURDIER_SAMPLER)],
+        }
+        for stage, failed in retries.items():
+            if failed.size and stage[0] < len(models) and stage[1] < len(samplers):
+                pending[stage] = np.union1d(pending.get(stage, failed), failed)
+    assert results is not None
+    return results
+
+
+@dataclasses.dataclass(frozen=True)
+class _Attempt:
+    """One sampler's try at one chunk of data sets."""
+
+    model: Model
+    sampler: Sampler
+    run: Run
+    work: int
+
+    @property
+    def block_size(self) -> int:
+        return self.run.chains * BLOCK_LENGTH
+
+    @property
+    def width(self) -> int:
+        widest = self.sampler.widest if on_cpu() else 4096
+        return 1 if self.run.alone else lanes(self.work * self.block_size, widest)
+
+    @property
+    def most_blocks(self) -> int:
+        if self.run.draws:
+            return math.ceil(self.run.draws / BLOCK_LENGTH)
+        # R-hat needs about as many draws as an ESS of 1,000, however little is asked for.
+        return math.ceil(max(self.run.ess, 1000) * self.sampler.draws_per_ess / self.block_size)
+
+    def chunk_size(self, data_sets: int) -> int:
+        """A few calls' worth, so that those still running can be packed into full calls."""
+        return self.width * min(4, math.ceil(data_sets / self.width / workers()))
+
+    def _call(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
+        return batched(function, *static, width=self.width)
+
+    def __call__(self, data: Any, keys: np.ndarray) -> Posterior:
+        mode, probes = self._call(find_mode, self.model)(data)
+        result = self._blank(np.array(mode.status), probes.shape[-1])
+        if self.model.refined():  # then a look around the mode may save a wasted run
+            coarse = np.asarray(self._call(audit, self.model)(probes, data)) == Status.INEXACT
+            result.status[coarse] = Status.INEXACT
+        active = np.flatnonzero(result.status == Status.OK)
+        if not active.size:
+            return result
+        data = take(data, active)
+        state = self._warm_up(data, take(mode, active), keys[active])
+
+        blocks: list[Block] = []
+        due = np.full(len(active), self.most_blocks)
+        while active.size:
+            state, block = self._call(self.sampler.advance, self.model)(data, state)
+            blocks.append(block)
+            if len(blocks) == 1 and not self.run.draws:
+                efficiency = _reduce(diagnostics.rough_efficiency, block.draws).min(axis=1)
+                due = self._blocks_needed(1, 0.8 * efficiency * self.block_size, at_least=1)
+            ready = np.flatnonzero(due <= len(blocks))
+            if not ready.size:
+                continue
+            whole = concatenate([take(block, ready) for block in blocks], axis=-1)
+            whole = take(whole, (..., slice(self.run.draws)))
+            summary = _reduce(diagnostics.summarise, whole.draws)
+            ess, mixed = summary[..., _ESS].min(axis=1), self._mixed(summary)
+            due[ready] = self._blocks_needed(len(blocks), ess, at_least=1.2 * len(blocks))
+            ended = mixed | (len(blocks) >= self.most_blocks)
+            if ended.any():
+                done = ready[ended]
+                outcome = (take(data, done), take(whole, ended), summary[ended], mixed[ended])
+                self._record(result, active[done], *outcome)
+                left = np.delete(np.arange(len(active)), done)
+                active, due, data, state, blocks = take((active, due, data, state, blocks), left)
+        return result
+
+    def _blank(self, status: np.ndarray, parameters: int) -> Posterior:
+        size = len(status)
+        return Posterior(
+            summary=np.full((size, parameters, len(diagnostics.STATISTICS)), np.nan),
+            status=status,
+            sampler=np.full(size, self.sampler.name, object),
+            length=np.zeros(size, int),
+            divergences=np.zeros(size, int),
+            draws=np.full(size, None, object),
+        )
+
+    def _warm_up(self, data: Any, mode: Any, keys: np.ndarray) -> Any:
+        for_each = functools.partial(np.full, len(keys))
+        thinning = 1 if self.run.draws else self.sampler.thinning
+        if self.run.warmup is None:
+            blocks = self.sampler.warmup_blocks * self.sampler.thinning // thinning
+        else:
+            blocks = max(1, math.ceil(self.run.warmup / (BLOCK_LENGTH * thinning)))
+        state = self._call(self.sampler.start, self.model, self.run.chains)(
+            data, mode, keys, for_each(self.sampler.tuning), for_each(thinning)
+        )
+        for left in reversed(range(blocks)):
+            state, _ = self._call(self.sampler.advance, self.model)(data, state)
+            state = self._call(self.sampler.adapt)(state, for_each(left))
+        return state
+
+    def _blocks_needed(self, blocks: int, ess: np.ndarray, at_least: float) -> np.ndarray:
+        """When to look next: diagnostics cost about as much as the fastest draws do."""
+        growth = 1.1 * self.run.ess / np.maximum(np.nan_to_num(ess), 1)
+        needed = np.clip(blocks * growth, at_least, max(8, self.run.ess / 125, 4 * blocks))
+        return np.minimum(np.ceil(needed), self.most_blocks).astype(int)
+
+    def _mixed(self, summary: np.ndarray) -> np.ndarray:
+        ess = min(LEAST_ESS, self.run.ess) if self.run.draws else self.run.ess
+        return ((summary[..., _ESS] >= ess) & (summary[..., _RHAT] <= MOST_RHAT)).all(axis=1)
+
+    def _record(
+        self,
+        result: Posterior,
+        index: np.ndarray,
+        data: Any,
+        whole: Block,
+        summary: np.ndarray,
+        mixed: np.ndarray,
+    ) -> None:
+        chains, length = whole.divergent.shape[1:]
+        divergences = np.asarray(whole.divergent.sum(axis=(1, 2)))
+        status = np.where(mixed, Status.OK, Status.NOT_MIXED)
+        status[divergences > MOST_DIVERGENT_SHARE * chains * length] = Status.DIVERGENT
+        if whole.log_weights is not None:
+            status[_reduce(_misses_a_tail, whole.log_weights)] = Status.HEAVY_TAILS
+        extremes = _reduce(_extreme_draws, whole.draws)
+        verdict = np.asarray(self._call(audit, self.model)(extremes, data))
+        result.status[index] = np.where(verdict == Status.OK, status, verdict)
+        result.summary[index] = summary
+        result.length[index] = length
+        result.divergences[index] = divergences
+        if self.run.keep_draws:
+            for place, draws in zip(index, np.asarray(whole.draws), strict=True):
+                result.draws[place] = draws
+
+
+def _reduce(function: Callable[[Any], Any], batch: Any) -> np.ndarray:
+    """Apply a diagnostic where the draws are, and bring its small result to the host."""
+    if not on_cpu():
+        return to_host(batched(function, width=1 << (len(batch) - 1).bit_length())(batch))
+    step = max(1, 2**16 // batch[0].size)  # a few data sets at a time stay in the cache
+    with np.errstate(all="ignore"):  # a chain that never moved gives NaN, which fails every check
+        return np.concatenate([function(batch[i : i + step]) for i in range(0, len(batch), step)])
+
+
+def _misses_a_tail(log_weights: Any) -> Any:
+    """Whether the weights have a heavy tail, and one that reaches far enough to matter."""
+    xp = log_weights.__array_namespace__()
+    pooled = log_weights.reshape(*log_weights.shape[:-2], -1)
+    largest = 1 / xp.exp(pooled - pooled.max(-1, keepdims=True)).mean(-1)
+    return (diagnostics.pareto_k(pooled) > MOST_PARETO_K) & (largest > 5)
+
+
+def _extreme_draws(draws: Any) -> Any:
+    """The draws at which each parameter is least and greatest, one a row."""
+    xp = draws.__array_namespace__()
+    pooled = draws.reshape(*draws.shape[:-2], -1)
+    where = xp.concatenate([pooled.argmin(-1), pooled.argmax(-1)], axis=-1)
+    return xp.take_along_axis(pooled, where[..., None, :], axis=-1).mT

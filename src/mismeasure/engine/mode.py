@@ -1,0 +1,97 @@
+"""Find a density's mode, and the Gaussian that matches its curvature there."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from mismeasure.engine.base import Model, Status
+from mismeasure.engine.batching import lanes
+
+MOST_STEPS = 60
+LONGEST_STEP = 3.0
+TOLERANCE = 1e-6
+FLAT_SD = 20.0  # coordinates are of size 1, so a density this wide has levelled off
+
+
+class Mode(NamedTuple):
+    position: Array
+    root: Array  # the inverse of the negative Hessian is root @ root.T
+    log_density: Array
+    converged: Array
+    status: Array  # OK even when not converged, as at a kink, since a sampler may still start here
+
+
+def find_mode(model: Model, data: Any) -> tuple[Mode, Array]:
+    """The mode, and the model's parameters where each coordinate is 2 SDs either side of it."""
+    mode = maximise(
+        lambda position: model.log_density(position, data), model.start(data), model.work(data)
+    )
+    reach = 2 * (mode.root / jnp.linalg.norm(mode.root, axis=1, keepdims=True)) @ mode.root.T
+    reach /= jnp.maximum(1, jnp.abs(reach).max(axis=1, keepdims=True) / LONGEST_STEP)
+    probes = mode.position + jnp.concatenate([reach, -reach])
+    return mode, jax.vmap(lambda position: model.report(position, data))(probes)
+
+
+def audit(model: Model, reported: Array, data: Any) -> Array:
+    return jnp.asarray(model.audit(reported, data))
+
+
+def maximise(log_density: Callable[[Array], Array], start: Array, work: int) -> Mode:
+    """Newton's method with Optax's line search.
+
+    It stops on the size of the step, not of the gain: under separation the gain vanishes while
+    the steps go on for ever.
+    """
+
+    def loss(position: Array) -> Array:
+        return -log_density(position)
+
+    # The slack lets steps through that differ from the last only by rounding or quadrature error.
+    line_search = optax.scale_by_backtracking_linesearch(30, decrease_factor=0.5, atol=1e-4)
+
+    def step(carry: tuple[Mode, Array, Array]) -> tuple[Mode, Array, Array]:
+        _, position, count = carry
+        value, gradient, hessian = _derivatives(loss, position, work)
+        root, curved = _inverse_root(hessian)
+        move = -root @ (root.T @ gradient)
+        length = jnp.max(jnp.abs(move))
+        move, _ = line_search.update(
+            move * jnp.minimum(1, LONGEST_STEP / length),
+            line_search.init(position),
+            position,
+            value=value,
+            grad=gradient,
+            value_fn=loss,
+        )
+        converged = curved & (length < TOLERANCE)
+        bounded = converged | (jnp.max(jnp.linalg.norm(root, axis=1)) < FLAT_SD)
+        status = jnp.where(bounded, Status.OK, Status.NO_MODE)
+        status = jnp.where(jnp.isfinite(value) | (count > 0), status, Status.NOT_FINITE)
+        return Mode(position, root, -value, converged, status), position + move, count + 1
+
+    def unfinished(carry: tuple[Mode, Array, Array]) -> Array:
+        mode, position, count = carry
+        return ~mode.converged & (count < MOST_STEPS) & jnp.isfinite(position).all()
+
+    nothing = Mode(start, jnp.eye(len(start)), jnp.zeros(()), jnp.array(False), jnp.array(0))
+    return jax.lax.while_loop(unfinished, step, (nothing, start, jnp.array(0)))[0]
+
+
+def _derivatives(loss: Callable[[Array], Array], position: Array, work: int) -> tuple[Array, ...]:
+    """Value, gradient and Hessian, the last a few columns at a time to bound memory."""
+    (value, gradient), along = jax.linearize(jax.value_and_grad(loss), position)
+    basis = jnp.eye(len(position))
+    together = len(position) if len(position) * work < 2**22 else lanes(work, len(position))
+    return value, gradient, jax.lax.map(lambda way: along(way)[1], basis, batch_size=together)
+
+
+def _inverse_root(hessian: Array) -> tuple[Array, Array]:
+    """A root of the inverse, with negative curvature flipped, and whether none needed flipping."""
+    scale = jnp.maximum(jnp.abs(jnp.diag(hessian)), 1e-100) ** -0.5
+    values, vectors = jnp.linalg.eigh(scale[:, None] * hessian * scale)
+    root = (vectors * jnp.maximum(jnp.abs(values), 1e-12) ** -0.5) @ vectors.T
+    return scale[:, None] * root, values[0] > 1e-11

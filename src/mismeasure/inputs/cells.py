@@ -1,0 +1,58 @@
+"""What text cells mean: numbers however they are spelled, yes and no, and missing values."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+MISSING = ("", ".", "NA", "N/A", "n/a", "#N/A", "NaN", "nan")
+# In a column of words these may be categories, so they are missing only among numbers.
+MISSING_NUMBER = ("na", "n/a", "nan", "null", "<na>")
+TRUTH = {"true": 1.0, "false": 0.0}
+YES_NO = TRUTH | {"yes": 1.0, "no": 0.0, "y": 1.0, "n": 0.0, "t": 1.0, "f": 0.0}
+NON_DETECT = r"(?i)^(<\s*=?\s*(lod|loq|lloq)?|≤|(n\.?d\.?|undetermined|negative|not detected)$)"
+
+_PLAIN = r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[iI]nf(inity)?)"
+_GROUPED = r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"
+_EITHER = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"  # a decimal in one country and a thousand in another
+_SPACED = "(\\d)[ \xa0\u202f'’](\\d{3})"
+_SWAP = str.maketrans(",.", ".,")
+
+DecimalMark = Literal[".", ","]
+
+
+def tidy(column: pd.Series) -> pd.Series:
+    """Cells as trimmed text, with "" for a missing one."""
+    text = column.astype("string").fillna("").str.strip()
+    return text.mask(text.isin(MISSING), "")
+
+
+def decimal_mark(columns: Iterable[pd.Series]) -> DecimalMark | None:
+    """The mark that the table's numbers show beyond doubt, if they all agree."""
+    shown: set[DecimalMark] = set()
+    for text in columns:
+        telling = text[~text.str.fullmatch(_EITHER)].str.strip("<>=+ ")
+        for mark, cells in ((".", telling), (",", telling.head(2000).str.translate(_SWAP))):
+            marked = cells[cells.str.contains("[.,]")]
+            if marked.str.fullmatch(f"{_PLAIN}|{_GROUPED}").any():
+                shown.add(mark)  # type: ignore[arg-type]
+    return shown.pop() if len(shown) == 1 else None
+
+
+def ambiguous(text: pd.Series, mark: DecimalMark | None) -> np.ndarray:
+    """Cells such as 1,234, where nothing shows whether the comma is a decimal mark."""
+    if mark is not None:
+        return np.zeros(len(text), bool)
+    return (text.str.fullmatch(_EITHER) & text.str.contains(",")).to_numpy(bool)
+
+
+def to_numbers(text: pd.Series, mark: DecimalMark | None) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's number or NaN, and which cells hold something else."""
+    text = text.str.replace("−", "-").str.replace(_SPACED, r"\1\2", regex=True)
+    if mark == ",":
+        text = text.str.translate(_SWAP)
+    text = text.mask(text.str.fullmatch(_GROUPED), text.str.replace(",", ""))
+    readable = text.str.fullmatch(_PLAIN)
+    missing = (text == "") | text.str.lower().isin(MISSING_NUMBER)
+    return text.where(readable, "nan").to_numpy(float), ~(readable | missing).to_numpy(bool)

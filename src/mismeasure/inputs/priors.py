@@ -1,0 +1,197 @@
+"""Name a model's parameters, and read the priors that users put on them."""
+
+import ast
+import difflib
+import functools
+import itertools
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpyro import distributions
+
+from mismeasure.errors import InputError
+from mismeasure.inputs.design import Layout
+from mismeasure.models.priors import Limits, Prior, Priors, Quantity
+from mismeasure.models.structure import ACCURACY, COEFFICIENTS, CORRELATION, PREVALENCE, SCALE, Slot
+
+_DOMAINS = {
+    **dict.fromkeys(["scale", "error_sd", "exposure_sd"], (0.0, np.inf)),
+    "accuracy": (0.0, 1.0),
+    "correlation": (-1.0, 1.0),
+}
+_GROUPS = ("coefficients", "variances")
+
+
+class Target(NamedTuple):
+    """What a key of `priors` refers to."""
+
+    slot: Slot
+    index: int
+    quantity: Quantity = "itself"
+
+
+def parameter_names(layout: Layout) -> dict[Slot, list[str]]:
+    formula, structure = layout.formula, layout.structure
+    names = {COEFFICIENTS: layout.names, SCALE: [structure.family.scale_name or ""]}
+    for j, term in enumerate(formula.measured):
+        names[Slot("error_sd", j)] = [f"error_sd[{term.name}]"]
+        names[Slot("calibration", j)] = [
+            f"calibration[{term.name}, {part}]" for part in ("Intercept", "slope")
+        ]
+        names[Slot("exposure", j)] = [f"exposure[{term.name}, {z}]" for z in layout.exposure_names]
+        names[Slot("exposure_sd", j)] = [f"exposure_sd[{term.name}]"]
+    pairs = itertools.combinations([formula.measured[j].name for j in structure.modelled], 2)
+    names[CORRELATION] = [f"exposure_corr[{first}, {second}]" for first, second in pairs]
+    if formula.binary:
+        name = formula.binary.name
+        names[ACCURACY] = [f"sensitivity[{name}]", f"specificity[{name}]"]
+        names[PREVALENCE] = [f"exposure[{name}, {z}]" for z in layout.prevalence_names]
+    names = {slot: names[slot] for slot in structure.sizes}
+    everything = [name for group in names.values() for name in group]
+    for name in {name for name in everything if everything.count(name) > 1}:
+        raise InputError(f"Two parameters would be named {name!r}. Rename that column or term.")
+    return names
+
+
+def stated_in_formula(layout: Layout) -> dict[Target, float]:
+    """A known error SD is part of each row's noise, which leaves τ at 1."""
+    formula = layout.formula
+    stated = {Target(Slot("error_sd", j), 0): 1.0 for j, t in enumerate(formula.measured) if t.sd}
+    if formula.binary:
+        accuracy = enumerate([formula.binary.sensitivity, formula.binary.specificity])
+        stated |= {Target(ACCURACY, i): value for i, value in accuracy if value is not None}
+    return stated
+
+
+def read_priors(layout: Layout, names: dict[Slot, list[str]], given: Any) -> Priors:
+    given = as_mapping(given)
+    stated = stated_in_formula(layout)
+    keys = _keys(names, stated)
+    chosen: dict[tuple[Slot, int], tuple[str, Quantity]] = {}
+    for key in sorted(given, key=lambda key: key not in _GROUPS):  # so that specific keys win
+        if key not in keys:
+            raise unknown_key(key, list(keys), [n for group in names.values() for n in group])
+        for slot, index, quantity in keys[key]:
+            other, _ = chosen.get((slot, index), ("coefficients", None))
+            if other not in _GROUPS:
+                raise InputError(f"The priors {other!r} and {key!r} are on one parameter. Keep one.")
+            chosen[slot, index] = key, quantity
+
+    ends = {
+        slot: np.tile(_DOMAINS.get(slot.role, (-np.inf, np.inf)), (len(group), 1))
+        for slot, group in names.items()
+    }
+    for (slot, index, _), value in stated.items():
+        ends[slot][index] = value
+    priors = {key: read_prior(key, value) for key, value in given.items()}
+    shared: dict[tuple[Slot, str, Quantity], list[int]] = {}
+    for (slot, index), (key, quantity) in sorted(chosen.items()):
+        ends[slot][index] = narrowed(key, priors[key], quantity, *ends[slot][index])
+        if not isinstance(priors[key], float):
+            shared.setdefault((slot, key, quantity), []).append(index)
+    return Priors(
+        limits={slot: Limits.between(*each.T) for slot, each in ends.items()},
+        densities=tuple(
+            Prior(slot, tuple(indices), priors[key], quantity)
+            for (slot, key, quantity), indices in shared.items()
+        ),
+    )
+
+
+def as_mapping(given: Any) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise InputError("`priors` must be a dict, such as {'coefficients': 'Normal(0, 10)'}.")
+    return given or {}
+
+
+def unknown_key(key: Any, known: list[str], parameters: list[str]) -> InputError:
+    if key in parameters:
+        return InputError(f"{key} takes no prior: the formula states it, or its prior is uniform.")
+    close = difflib.get_close_matches(str(key), known, 1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    listed = ", ".join(name for name in known if not name.startswith("exp("))
+    return InputError(f"The prior {key!r} names nothing in this model.{hint} The keys are: {listed}.")
+
+
+def _keys(names: dict[Slot, list[str]], stated: Mapping[Target, float]) -> dict[str, list[Target]]:
+    keys: dict[str, list[Target]] = {group: [] for group in _GROUPS}
+    for slot, group in names.items():
+        for index, name in enumerate(group):
+            if slot == CORRELATION or Target(slot, index) in stated:
+                continue
+            keys[name] = [Target(slot, index)]
+            if slot.role not in _DOMAINS:
+                keys[f"exp({name})"] = [Target(slot, index, "exp")]
+                keys["coefficients"].append(Target(slot, index))
+            elif slot.role.endswith("_sd") or name == "sigma":
+                variance = "sigma2" if name == "sigma" else name.replace("_sd[", "_var[", 1)
+                keys[variance] = [Target(slot, index, "square")]
+                keys["variances"].append(Target(slot, index, "square"))
+    return keys
+
+
+def narrowed(key: str, prior: Any, quantity: Quantity, lower: float, upper: float) -> tuple:
+    """A parameter's range, within what its prior on `quantity` allows."""
+    support = getattr(prior, "support", None)
+    ends = np.array([getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)])
+    if isinstance(prior, float):
+        ends = np.array([prior, prior])
+    if quantity != "itself":
+        with np.errstate(divide="ignore"):
+            ends = {"square": np.sqrt, "exp": np.log}[quantity](np.maximum(ends, 0))
+    if not (ends[1] > lower and ends[0] <= upper):
+        raise InputError(f"The prior for {key!r} allows no value that this parameter can take.")
+    return max(ends[0], lower), min(ends[1], upper)
+
+
+def read_prior(key: str, value: Any, event_shape: tuple[int, ...] = ()) -> Any:
+    """A distribution with float64 parameters, a number that fixes the value, or None for flat."""
+    if isinstance(value, str):
+        try:
+            value = _parse(value.strip())
+        except (SyntaxError, ValueError, TypeError, AssertionError, AttributeError) as error:
+            raise InputError(
+                f"Cannot read the prior {value!r} for {key!r}: {error}. Write a NumPyro "
+                "distribution with numbers, such as 'Normal(0, 10)', or 'flat', or a number."
+            ) from error
+        if value is None:
+            return None
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and np.isfinite(float(value)):
+        return float(value)
+    if not isinstance(value, distributions.Distribution):
+        raise InputError(
+            f"The prior for {key!r} must be a NumPyro distribution, its text, 'flat' or a finite "
+            f"number, not {value!r}."
+        )
+    if value.is_discrete or value.shape() != event_shape:
+        size = f"{event_shape[0]} numbers" if event_shape else "one number"
+        raise InputError(f"The prior for {key!r} must be a continuous distribution of {size}.")
+    return jax.tree.map(lambda leaf: np.asarray(leaf, float), value)
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(text: str) -> Any:
+    if text.lower() == "flat":
+        return None
+    tree = ast.parse(text, mode="eval").body
+    if not isinstance(tree, ast.Call):
+        return float(text)
+    name = ast.unparse(tree.func)
+    family = getattr(distributions, name, None)
+    if not (isinstance(family, type) and issubclass(family, distributions.Distribution)) and (
+        name not in ("TruncatedNormal", "TruncatedCauchy")
+    ):
+        raise ValueError(f"NumPyro has no distribution {name}")
+
+    def number(node: ast.expr) -> np.ndarray:
+        try:
+            return np.asarray(ast.literal_eval(node), float)
+        except ValueError:
+            raise ValueError(f"{ast.unparse(node)} is not a plain number") from None
+
+    keywords = {str(each.arg): number(each.value) for each in tree.keywords}
+    with jax.enable_x64(True):
+        return family(*map(number, tree.args), **keywords, validate_args=True)  # type: ignore[misc]

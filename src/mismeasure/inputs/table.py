@@ -1,0 +1,209 @@
+"""The user's data: its columns by name, each read as what the formula takes it for."""
+
+import difflib
+import functools
+import os
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mismeasure.errors import InputError
+from mismeasure.inputs import cells
+from mismeasure.inputs.files import fold, read_file
+
+MOST_LEVELS = 200
+
+
+class Table:
+    """The `wanted` columns of a frame, a dict of arrays or a file.
+
+    With `by`, the rows form groups, and a fault in one group's values is noted in `faults` and
+    leaves the others usable. Without it, a fault is raised.
+    """
+
+    def __init__(self, data: Any, wanted: Collection[str], by: str | None = None) -> None:
+        wanted = list(dict.fromkeys([*wanted, *([] if by is None else [by])]))
+        frame = _as_frame(data, wanted)
+        self.columns = {name: frame.iloc[:, find_column(frame.columns, name)] for name in wanted}
+        self.index, self.all_text = frame.index, frame.attrs.get("all_text", False)
+        if not len(frame):
+            raise InputError("The data have no rows.")
+        self.faults: dict[int, str] = {}
+        self.faulty = np.zeros(len(frame), bool)
+        self.by, self.group, self.labels = by, np.zeros(len(frame), int), pd.Index([0])
+        if by is not None:
+            self.group, self.labels = self.factorise(by)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def place(self, row: int) -> str:
+        """Where the row at this position is, as its owner would look for it."""
+        if self.all_text and self.index.name == "line":
+            return f"line {self.index[row]} (data row {row + 1})"
+        return f"row {self.index[row]}"
+
+    def reject(self, bad: np.ndarray, complaint: Callable[[int], str]) -> None:
+        """Refuse the `bad` rows. `complaint` words the cause and remedy for one of them."""
+        rows = np.flatnonzero(bad)
+        groups, first, counts = np.unique(self.group[rows], return_index=True, return_counts=True)
+        for group, row, count in zip(groups, rows[first], counts, strict=True):
+            others = f" The same goes for {count - 1} more." if count > 1 else ""
+            self.fail(group, f"In {self.place(row)}, {complaint(row)}{others}")
+        self.faulty |= bad
+
+    def fail(self, group: int, message: str) -> None:
+        if self.by is None:
+            raise InputError(message)
+        self.faults.setdefault(int(group), message)
+
+    def refuse_cells(self, name: str, bad: np.ndarray, remedy: str) -> None:
+        """Refuse the whole table: what a column's text means is not a matter of one group."""
+        if bad.any():
+            row, count = int(bad.argmax()), int(bad.sum())
+            others = f" (and {count - 1} more like it)" if count > 1 else ""
+            cell = str(self.columns[name].iloc[row])[:60]
+            raise InputError(f"Column {name!r} has {cell!r} in {self.place(row)}{others}. {remedy}")
+
+    def is_text(self, name: str) -> bool:
+        return not pd.api.types.is_numeric_dtype(self.columns[name])
+
+    def text(self, name: str) -> pd.Series:
+        return cells.tidy(self.columns[name])
+
+    @functools.cached_property
+    def decimal_mark(self) -> cells.DecimalMark | None:
+        texts = [self.text(name) for name in self.columns if self.is_text(name)]
+        if not any(text.str.contains(r"\d,\d").any() for text in texts):
+            return "."
+        return cells.decimal_mark(texts)
+
+    def numbers(self, name: str) -> np.ndarray:
+        """A column that must hold numbers, with NaN where it is empty."""
+        if not self.is_text(name):
+            return self.columns[name].to_numpy(float, na_value=np.nan)
+        return self.parse(name, self.text(name))
+
+    def parse(self, name: str, text: pd.Series, remedy: str = "") -> np.ndarray:
+        self.refuse_cells(
+            name,
+            cells.ambiguous(text, self.decimal_mark),
+            "Its comma could mark decimals or thousands. Save the numbers with a decimal point "
+            "and no separator.",
+        )
+        numbers, unreadable = cells.to_numbers(text, self.decimal_mark)
+        remedy = remedy or "Correct it, or empty the cell if the value is missing."
+        self.refuse_cells(name, unreadable, f"That is not a number. {remedy}")
+        return numbers
+
+    def marked_numbers(self, name: str, marker: str, remedy: str = "") -> tuple[np.ndarray, ...]:
+        """Numbers that may carry a marker, as 32+ and <0.5 do, and which of them do."""
+        if not self.is_text(name):
+            return self.numbers(name), np.zeros(len(self), bool)
+        text = self.text(name)
+        bare = text.str.replace(marker, "", regex=True).str.strip()
+        return self.parse(name, bare, remedy), (bare != text).to_numpy(bool)
+
+    def spelled(self, name: str, words: Mapping[str, float]) -> np.ndarray | None:
+        """The column's values if each of its cells is one of these words, in any case."""
+        if not self.is_text(name):
+            return None
+        text = self.text(name).str.lower()
+        if not text.isin([*words, ""]).all():
+            return None
+        return text.map(words).to_numpy(float, na_value=np.nan)
+
+    def values(self, name: str, as_factor: bool = False) -> pd.Series:
+        """A column as numbers if that is what most of it holds, and as categories otherwise."""
+        column = self.columns[name].reset_index(drop=True)
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            return column
+        if column.dtype.kind in "mM" and not as_factor:
+            raise InputError(f"Column {name!r} holds dates or durations. Convert it to a number.")
+        if not self.is_text(name):
+            return column if as_factor else pd.Series(self.numbers(name))
+        if (truth := self.spelled(name, cells.TRUTH)) is not None and not as_factor:
+            return pd.Series(truth)
+        text = self.text(name).reset_index(drop=True)
+        if as_factor:
+            return self._labels(text)
+        # Numbers with a sign, a unit or a mark on them are still not categories.
+        numerals = text.str.fullmatch(r"[-+−<>≤≥=~$€£ ]*[.,]?\d[\d.,eE\s+−-]*%?\*?")
+        numerals &= ~text.str.fullmatch(r"\d+\s*(-\s*\d+|\+)|[<>≤≥]=?\s*\d+")  # age bands
+        codes = not self.all_text and text.str.fullmatch(r"\d{1,3}").all() and text.nunique() <= 20
+        if numerals.sum() >= 0.5 * (text != "").sum() and not codes:
+            remedy = f"Correct or empty the cell, or write C({name}) if the column holds categories."
+            return pd.Series(self.parse(name, text, remedy))
+        self._refuse_near_twins(name, text)
+        return text.astype(object).where(text != "", np.nan)
+
+    def _refuse_near_twins(self, name: str, text: pd.Series) -> None:
+        levels = pd.Series(text.unique())
+        twins = levels[levels.str.casefold().duplicated()]
+        self.refuse_cells(
+            name,
+            text.isin(twins).to_numpy(bool),
+            "Another of its categories differs from this only in case. Make them agree, or write "
+            f"C({name}) to keep them apart.",
+        )
+
+    def _labels(self, text: pd.Series) -> pd.Series:
+        """Text, unless a file's cells are whole numbers that would be written back the same."""
+        if self.all_text and text.str.fullmatch(r"(0|-?[1-9]\d{0,14})?").all():
+            return text.replace("", None).astype("Int64")
+        return text.astype(object).where(text != "", np.nan)
+
+    def factorise(self, name: str) -> tuple[np.ndarray, pd.Index]:
+        """Each row's group number, and the groups' labels in sorted order."""
+        column = self.columns[name]
+        if self.all_text:
+            text = column.str.strip()
+            column = self._labels(text)
+        codes, labels = pd.factorize(column, sort=True)
+        self.refuse_cells(name, codes < 0, "Every row needs a group. Fill the cell or drop the row.")
+        return codes, pd.Index(labels.to_numpy() if labels.dtype == "Int64" else labels)
+
+
+def find_column(headers: pd.Index, name: str) -> int:
+    """The position of the one header that is `name`, give or take case and stray spaces."""
+    exact = [i for i, header in enumerate(headers) if str(header).strip() == name]
+    found = exact or [i for i, header in enumerate(headers) if fold(header) == fold(name)]
+    if len(found) > 1:
+        twins = " and ".join(repr(headers[i]) for i in found)
+        raise InputError(f"{name!r} could be any of the columns {twins}. Rename all but one.")
+    if not found:
+        known = [str(header)[:40] for header in headers]
+        close = difflib.get_close_matches(name, known, 1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        listed = ", ".join(known[:30]) + (", ..." if len(known) > 30 else "")
+        raise InputError(f"The data have no column {name!r}.{hint} The columns are: {listed}.")
+    return found[0]
+
+
+def _as_frame(data: Any, wanted: Collection[str]) -> pd.DataFrame:
+    if isinstance(data, pd.DataFrame):
+        return data
+    if isinstance(data, str | os.PathLike):
+        return read_file(Path(data).expanduser(), wanted)
+    if hasattr(data, "to_pandas"):
+        return data.to_pandas()
+    if not isinstance(data, Mapping):
+        raise InputError(
+            "`data` must be a pandas or Polars frame, a dict of arrays or a file's path, "
+            f"not {type(data).__name__}."
+        )
+    headers = pd.Index(list(data))
+    names = [headers[find_column(headers, name)] for name in wanted]
+    shapes = {name: np.shape(data[name]) for name in names}
+    if len(set(shapes.values())) > 1 or any(len(shape) != 1 for shape in shapes.values()):
+        raise InputError(f"The columns must be vectors of one length, but their shapes are {shapes}.")
+    return pd.DataFrame({name: _as_vector(data[name]) for name in names})
+
+
+def _as_vector(column: Any) -> Any:
+    if isinstance(column, pd.Series):
+        return column.array  # by position, as for every other array
+    return column if isinstance(column, list | pd.Categorical | np.ndarray) else np.asarray(column)

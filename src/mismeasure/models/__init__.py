@@ -1,0 +1,1 @@
+"""Log-densities, in the user's units, and the coordinates in which they are sampled."""

@@ -1,0 +1,184 @@
+"""Unconstrained coordinates in which a regression's posterior is close to Gaussian.
+
+The data pin down the spread of the readings and the regression of the outcome on them, and say
+least about the reliability. So those are the coordinates, whitened, and the parameters follow:
+each slope is the naive one over the reliability, and the other coefficients make up the
+difference. Every step is triangular, which keeps the Jacobian a sum of a few logs.
+"""
+
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mismeasure.models.likelihood import scale_of
+from mismeasure.models.priors import Kind, Limits, Priors
+from mismeasure.models.structure import COEFFICIENTS, CORRELATION, SCALE, Slot, Structure, Values
+
+
+class Whitening(NamedTuple):
+    """Unrestricted coefficients are origin + spread @ u, less the projection of the others."""
+
+    origin: Array
+    spread: Array
+    projection: Array  # of each column of the design on the unrestricted error-free ones
+
+
+class Anchor(NamedTuple):
+    """Where a slot's coordinates are zero, and the change in each parameter that counts as 1."""
+
+    start: Array
+    unit: Array
+    whitening: Whitening | None = None
+
+
+class Attenuation(NamedTuple):
+    """A term's typical row, from which its average reliability follows."""
+
+    exact: Array  # the share of rows whose value is exact
+    noise: Array  # the others' error variance over τ²
+    reliability: Array  # theirs, at the start
+
+    def average(self, reliability: Array) -> Array:
+        return self.exact + (1 - self.exact) * reliability
+
+
+class Frame(NamedTuple):
+    anchors: dict[Slot, Anchor]
+    attenuations: dict[int, Attenuation]
+    exposure_projection: Array  # of the exposure model's columns, as in `Whitening`
+    offset_projection: Array
+
+
+def free_slots(structure: Structure, priors: Priors) -> dict[Slot, np.ndarray]:
+    return {slot: priors.limits[slot].free for slot in structure.sizes}
+
+
+def unpack(structure: Structure, priors: Priors, vector: Array, fixed: bool = True) -> Values:
+    """A vector of the free parameters as whole slots, with `fixed` values filled in, or zeros."""
+    values: Values = {}
+    first = 0
+    for slot, free in free_slots(structure, priors).items():
+        limits = priors.limits[slot]
+        values[slot] = vector[first : first + len(free)]
+        first += len(free)
+        if len(free) < len(limits.kinds):
+            placed = np.eye(len(limits.kinds))[:, free] @ values[slot]
+            values[slot] = jnp.where(limits.are(Kind.FIXED) & fixed, limits.lower, placed)
+    return values
+
+
+def pack(structure: Structure, priors: Priors, values: Values) -> Array:
+    return jnp.concatenate(
+        [
+            values[slot] if len(free) == len(values[slot]) else values[slot][free]
+            for slot, free in free_slots(structure, priors).items()
+        ]
+    )
+
+
+def locate(
+    structure: Structure, priors: Priors, frame: Frame, position: Array
+) -> tuple[Values, Array]:
+    """The parameters at `position`, and the log Jacobian up to a constant."""
+    raw = unpack(structure, priors, position, fixed=False)
+    for j, attenuation in frame.attenuations.items():
+        pair = Slot("exposure_sd", j), Slot("error_sd", j)
+        if all(priors.limits[slot].kinds == (Kind.ABOVE,) for slot in pair):
+            raw |= zip(pair, _split_spread(*map(raw.get, pair), attenuation), strict=True)
+
+    values: Values = {}
+    log_jacobian = jnp.zeros(())
+    for slot in structure.sizes:
+        anchor, limits = frame.anchors[slot], priors.limits[slot]
+        values[slot], change = _restrict(raw[slot], limits, anchor)
+        log_jacobian += change
+        if anchor.whitening is not None and slot != COEFFICIENTS:
+            origin, spread, projection = anchor.whitening
+            values[slot] += origin + spread @ raw[slot] - projection @ values[slot]
+    if CORRELATION in values:
+        values[CORRELATION], change = _correlations(values[CORRELATION], len(structure.modelled))
+        log_jacobian += change
+    values[COEFFICIENTS], change = _coefficients(structure, priors, frame, values, raw)
+    return values, log_jacobian + change
+
+
+def _split_spread(total: Any, odds: Any, attenuation: Attenuation) -> tuple[Array, Array]:
+    """Changes in log λ and log τ from changes in the readings' log SD and half log odds of r."""
+    start = attenuation.reliability
+    error = total - 0.5 * jnp.log(start * jnp.exp(2 * odds) + 1 - start)
+    return error + odds, error
+
+
+def _restrict(raw: Array, limits: Limits, anchor: Anchor) -> tuple[Array, Array]:
+    """Parameters that have limits, with zeros for those that have none."""
+    value, log_jacobian = jnp.zeros_like(raw), jnp.zeros(())
+    for kind in sorted(set(limits.kinds) - {Kind.REAL}, key=lambda kind: kind.value):
+        chosen = limits.are(kind)
+        # Parameters of another kind get harmless ends, or their NaN would reach the gradient.
+        lower = jnp.where(chosen, limits.lower, anchor.start - anchor.unit)
+        upper = jnp.where(chosen, limits.upper, anchor.start + anchor.unit)
+        own, change = _within(kind, raw, lower, upper, anchor)
+        value = jnp.where(chosen, own, value)
+        log_jacobian += jnp.sum(jnp.where(chosen, change, 0))
+    return value, log_jacobian
+
+
+def _within(kind: Kind, raw: Array, lower: Array, upper: Array, anchor: Anchor) -> tuple[Any, Any]:
+    if kind is Kind.FIXED:
+        return lower, 0.0
+    margin = jnp.minimum(anchor.unit, upper - lower) / 4
+    start = jnp.clip(anchor.start, lower + margin, upper - margin)
+    if kind is Kind.BETWEEN:
+        below, above = start - lower, upper - start
+        stretch = jnp.minimum(1, anchor.unit * (1 / below + 1 / above))
+        log_odds = jnp.log(below / above) + stretch * raw
+        value = lower + (upper - lower) * jax.nn.sigmoid(log_odds)
+        return value, log_odds - 2 * jax.nn.softplus(log_odds)
+    end = lower if kind is Kind.ABOVE else upper
+    growth = jnp.minimum(1, anchor.unit / jnp.abs(start - end)) * raw
+    return end + (start - end) * jnp.exp(growth), growth
+
+
+def _correlations(partial: Array, size: int) -> tuple[Array, Array]:
+    """Correlations from the partial ones of a C-vine (Lewandowski, Kurowicka and Joe 2009)."""
+    pairs = list(itertools.combinations(range(size), 2))
+    vine = dict(zip(pairs, partial, strict=True))
+    correlations = []
+    for i, k in pairs:
+        value = vine[i, k]
+        for given in reversed(range(i)):
+            a, b = vine[given, i], vine[given, k]
+            value = value * jnp.sqrt((1 - a**2) * (1 - b**2)) + a * b
+        correlations.append(value)
+    powers = np.array([(size - i - 2) / 2 for i, _ in pairs])
+    return jnp.stack(correlations), powers @ jnp.log1p(-(partial**2))
+
+
+def _coefficients(
+    structure: Structure, priors: Priors, frame: Frame, values: Values, raw: Values
+) -> tuple[Array, Array]:
+    whitening = frame.anchors[COEFFICIENTS].whitening
+    assert whitening is not None
+    unrestricted = priors.limits[COEFFICIENTS].are(Kind.REAL)
+    per_location = structure.family.per_location(scale_of(values))
+    own = per_location * (whitening.origin + whitening.spread @ raw[COEFFICIENTS])
+    log_jacobian = unrestricted.sum() * jnp.log(jnp.abs(per_location))
+    for j, attenuation in frame.attenuations.items():
+        signal = values["exposure_sd", j][0] ** 2
+        reliability = signal / (signal + values["error_sd", j][0] ** 2 * attenuation.noise)
+        slopes = unrestricted & [each.term == j for each in structure.coefficients]
+        own *= jnp.where(slopes, 1 / attenuation.average(reliability), 1)
+        log_jacobian -= slopes.sum() * jnp.log(attenuation.average(reliability))
+    coefficients = values[COEFFICIENTS] + own
+    correction = whitening.projection @ coefficients + frame.offset_projection
+    for k, each in enumerate(structure.coefficients):
+        if each.term in structure.modelled and each.column is None and not structure.is_curved:
+            slot = Slot("exposure", each.term)
+            if slot in values:
+                moved = values[slot] - frame.anchors[slot].start
+                correction += coefficients[k] * (frame.exposure_projection @ moved)
+    return coefficients - correction, log_jacobian

@@ -1,0 +1,113 @@
+"""Standard distributions, and the log-likelihood of a censored draw from any of them.
+
+Tails are written out, not clipped, so that values and gradients hold far beyond the data.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import log_ndtr, logit, ndtri
+
+
+class Law(NamedTuple):
+    """A distribution with location 0 and scale 1."""
+
+    log_pdf: Callable[[Array], Array]
+    log_cdf: Callable[[Array], Array]
+    log_sf: Callable[[Array], Array]
+    quantile: Callable[[Array], Array]
+
+
+def log1mexp(x: Array) -> Array:
+    """log(1 − eˣ) for x < 0, by Mächler's two branches."""
+    near = x > -math.log(2)
+    return jnp.where(
+        near,
+        jnp.log(-jnp.expm1(jnp.where(near, x, -1.0))),
+        jnp.log1p(-jnp.exp(jnp.where(near, -1.0, x))),
+    )
+
+
+def _extreme_log_cdf(z: Array) -> Array:
+    # Below −36, 1 − exp(−eᶻ) is eᶻ to the last digit; above 7 it is 1.
+    return jnp.where(z < -36, z, log1mexp(-jnp.exp(jnp.clip(z, -37, 7))))
+
+
+NORMAL = Law(
+    log_pdf=lambda z: -0.5 * (z**2 + math.log(2 * math.pi)),
+    log_cdf=log_ndtr,
+    log_sf=lambda z: log_ndtr(-z),
+    quantile=ndtri,
+)
+LOGISTIC = Law(
+    log_pdf=lambda z: z - 2 * jax.nn.softplus(z),
+    log_cdf=jax.nn.log_sigmoid,
+    log_sf=lambda z: jax.nn.log_sigmoid(-z),
+    quantile=logit,
+)
+EXTREME_VALUE = Law(  # of the minimum: the log of a unit exponential
+    log_pdf=lambda z: z - jnp.exp(z),
+    log_cdf=_extreme_log_cdf,
+    log_sf=lambda z: -jnp.exp(z),
+    quantile=lambda p: jnp.log(-jnp.log1p(-p)),
+)
+
+
+class Response(NamedTuple):
+    """Each row's outcome lies in (lower, upper], or equals both, and exceeds `entry`.
+
+    Open ends and no delayed entry are ±inf. A part that no row needs is None.
+    """
+
+    lower: Array
+    upper: Array | None = None
+    entry: Array | None = None
+
+
+class Censoring(NamedTuple):
+    """The kinds of row that may occur, so that the others cost nothing."""
+
+    right: bool = False
+    left: bool = False
+    interval: bool = False
+
+
+def censored_log_likelihood(
+    law: Law, censoring: Censoring, response: Response, location: Array, scale: Array | float
+) -> Array:
+    """log f(t), log S(a), log F(b) or log(F(b) − F(a)), less log S(entry), for each row."""
+
+    def standard(bound: Array, rows: Array | bool, otherwise: float = 0.0) -> Array:
+        # Rows of another kind get a harmless value, or their NaN would reach the gradient.
+        return jnp.where(rows, (jnp.where(rows, bound, 0) - location) / scale, otherwise)
+
+    lower, upper, entry = response
+    exact = True if upper is None else lower == upper
+    total = law.log_pdf(standard(lower, exact)) - jnp.log(scale)
+    if upper is not None:
+        right, left = upper == jnp.inf, lower == -jnp.inf
+        if censoring.right:
+            total = jnp.where(right, law.log_sf(standard(lower, right & ~left)), total)
+        if censoring.left:
+            total = jnp.where(left, law.log_cdf(standard(upper, left & ~right)), total)
+        if censoring.interval:
+            inside = (lower < upper) & ~right & ~left
+            ends = standard(lower, inside), standard(upper, inside, 1.0)
+            total = jnp.where(inside, _log_between(law, *ends), total)
+        total = jnp.where(right & left, 0, total)
+    if entry is not None:
+        delayed = entry > -jnp.inf
+        total -= jnp.where(delayed, law.log_sf(standard(entry, delayed)), 0)
+    return total
+
+
+def _log_between(law: Law, lower: Array, upper: Array) -> Array:
+    """log(F(upper) − F(lower)), from whichever tail keeps its digits."""
+    low = lower < 0
+    whole = jnp.where(low, law.log_cdf(upper), law.log_sf(lower))
+    beyond = jnp.where(low, law.log_cdf(lower), law.log_sf(upper))
+    return whole + log1mexp(beyond - whole)

@@ -1,0 +1,97 @@
+"""Priors as data, so that changing their numbers compiles nothing."""
+
+import dataclasses
+import enum
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mismeasure.models.structure import Slot, Values
+
+Quantity = Literal["itself", "square", "exp"]
+
+
+def _static(**arguments: Any) -> Any:
+    return dataclasses.field(metadata={"static": True}, **arguments)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Prior:
+    """A density on a quantity of some of a slot's parameters, each on its own."""
+
+    slot: Slot = _static()
+    indices: tuple[int, ...] = _static()
+    distribution: Any = None  # NumPyro's, or None for flat
+    quantity: Quantity = _static(default="itself")
+    # Default priors put an intercept at the covariates' means: the quantity is centring @ slot.
+    centring: Array | None = None
+
+    def log_density(self, values: Values, per_location: Array | float = 1.0) -> Array:
+        """On the parameters themselves, so with the Jacobian of the quantity.
+
+        Default priors on coefficients describe the location, whatever the scale of η.
+        """
+        vector, log_jacobian = values[self.slot], 0.0
+        if self.centring is not None:
+            value = self.centring @ vector / per_location
+            log_jacobian = -jnp.log(jnp.abs(per_location))
+        else:
+            value = vector if len(self.indices) == len(vector) else vector[np.array(self.indices)]
+        if self.quantity == "square":
+            value, log_jacobian = value**2, jnp.log(2 * value)
+        elif self.quantity == "exp":
+            value, log_jacobian = jnp.exp(value), value
+        density = 0 * value if self.distribution is None else self.distribution.log_prob(value)
+        return jnp.sum(density + log_jacobian)
+
+
+class Kind(enum.Enum):
+    """The values that a parameter may take."""
+
+    REAL = enum.auto()
+    ABOVE = enum.auto()
+    BELOW = enum.auto()
+    BETWEEN = enum.auto()
+    FIXED = enum.auto()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """The range of each of a slot's parameters. A fixed one has both ends at its value."""
+
+    kinds: tuple[Kind, ...] = _static()
+    lower: Array
+    upper: Array
+
+    @classmethod
+    def between(cls, lower: Any, upper: Any) -> "Limits":
+        by_ends = {(0, 0): Kind.REAL, (1, 0): Kind.ABOVE, (0, 1): Kind.BELOW, (1, 1): Kind.BETWEEN}
+        kinds = tuple(
+            Kind.FIXED if low == high else by_ends[int(low > -np.inf), int(high < np.inf)]
+            for low, high in zip(lower, upper, strict=True)
+        )
+        return cls(kinds, lower, upper)
+
+    def are(self, *kinds: Kind) -> np.ndarray:
+        return np.array([kind in kinds for kind in self.kinds])
+
+    @property
+    def free(self) -> np.ndarray:
+        return np.flatnonzero(~self.are(Kind.FIXED))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Priors:
+    limits: dict[Slot, Limits]
+    densities: tuple[Prior, ...] = ()
+
+    def undecided(self, slot: Slot) -> tuple[int, ...]:
+        """The slot's parameters that have neither a density nor a fixed value."""
+        given = {i for prior in self.densities if prior.slot == slot for i in prior.indices}
+        return tuple(int(i) for i in self.limits[slot].free if i not in given)

@@ -1,0 +1,80 @@
+"""One-dimensional integrals against a standard normal, for every row at once."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import roots_hermitenorm
+
+LogIntegrand = Callable[[Array, Any], Array]
+
+
+class Rule(NamedTuple):
+    """Gauss–Hermite nodes, moved to each row's own peak by `newton_steps` steps."""
+
+    order: int
+    newton_steps: int = 0
+
+
+# Each is checked against the next, so the last is never fitted with.
+FIXED_RULES = (Rule(5), Rule(13), Rule(41), Rule(161), Rule(641), Rule(2561))
+CENTRED_RULES = (Rule(5), Rule(9, 4), Rule(31, 10), Rule(121, 30), Rule(481, 60))
+
+
+@functools.cache
+def nodes_and_weights(order: int) -> tuple[np.ndarray, np.ndarray]:
+    """For E f(ε), less the nodes too far out to matter."""
+    nodes, weights = roots_hermitenorm(order)
+    kept = np.abs(nodes) < 6 + np.log(order)
+    return nodes[kept], weights[kept] / weights.sum()
+
+
+def weighted_nodes(
+    log_integrand: LogIntegrand, arguments: Any, rule: Rule, rows: int
+) -> tuple[Array, Array]:
+    """Nodes ε, and the log of each one's term in E exp(log_integrand(ε, arguments)).
+
+    Both are (node, row).
+    """
+    nodes, weights = (each[:, None] for each in nodes_and_weights(rule.order))
+    points, log_weights = jnp.asarray(nodes), jnp.log(weights)
+    if rule.newton_steps:
+        # The integral does not depend on where the nodes lie, so neither need its gradient.
+        constant = jax.lax.stop_gradient(arguments)
+        peak, width = _find_peak(lambda at: log_integrand(at, constant), rule.newton_steps, rows)
+        points = peak + width * nodes
+        log_weights += jnp.log(width) + (nodes**2 - points**2) / 2
+    return points, log_weights + log_integrand(points, arguments)
+
+
+def _find_peak(log_integrand: Callable[[Array], Array], steps: int, rows: int) -> tuple[Array, ...]:
+    def derivative(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
+        return lambda at: jax.jvp(function, (at,), (jnp.ones_like(at),))
+
+    def step(count: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        at = carry[0]
+        (_, slope), (_, bend) = derivative(derivative(log_integrand))(at)
+        precision = jnp.maximum(1 - bend, 0.5)
+        reach = 3 * 0.85**count  # a shrinking limit ends Newton's cycles on a steep flank
+        return at + jnp.clip((slope - at) / precision, -reach, reach), precision**-0.5
+
+    return jax.lax.fori_loop(0, steps, step, (jnp.zeros(rows), jnp.ones(rows)))
+
+
+def log_logistic_normal(mean: Array, spread: Array, order: int) -> Array:
+    """log E logistic(mean + spread·ε), with one exp and one log a row, whatever the order."""
+    nodes, weights = nodes_and_weights(order)
+    # Far enough down the curve is exponential, so the excess comes off the log exactly.
+    excess = jnp.minimum(mean + 150, 0)
+    odds_against = jnp.exp(excess - mean)
+
+    def term(node: Any, weight: Any) -> Array:
+        return weight / (1 + odds_against * jnp.exp(jnp.minimum(node * spread, 80)))
+
+    if len(nodes) < 16:  # written out, the sum fuses into a single pass over the rows
+        return excess + jnp.log(sum(map(term, nodes, weights)))
+    return excess + jnp.log(term(nodes[:, None], weights[:, None]).sum(axis=0))

@@ -1,0 +1,1 @@
+"""What a fit gives back: summaries, predictions, plots and exports."""
