@@ -9,8 +9,12 @@ _HOMES = {
     "DataWarning": "errors",
     "Fit": "results.fit",
     "InputError": "errors",
+    "SimexOptions": "estimators.simex",
+    "compare": "fitting",
     "fit": "fitting",
     "fit_many": "fitting",
+    "kinetics": "trajectories",
+    "kinetics_many": "trajectories",
 }
 __all__ = sorted(_HOMES)
 

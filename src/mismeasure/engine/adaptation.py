@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array
 
+from mismeasure.engine import linalg
 from mismeasure.engine.mode import Mode
 
 
@@ -13,6 +14,7 @@ class Shape(NamedTuple):
 
     origin: Array
     basis: Array
+    whitener: Array  # the inverse of the basis
     count: Array  # effective draws seen
     total: Array
     total_outer: Array
@@ -21,11 +23,12 @@ class Shape(NamedTuple):
     def at(cls, mode: Mode) -> Self:
         size = len(mode.position)
         count = jnp.asarray(float(size))  # the mode's Gaussian counts as this many draws
-        return cls(mode.position, mode.root, count, jnp.zeros(size), count * jnp.eye(size))
+        moments = jnp.zeros(size), count * jnp.eye(size)
+        return cls(mode.position, mode.root, linalg.inverse(mode.root), count, *moments)
 
     def updated(self, positions: Array, weights: Array) -> Self:
         """Add draws, one a row, whose weights sum to their effective number."""
-        standard = jnp.linalg.inv(self.basis) @ (positions - self.origin).T
+        standard = self.whitener @ (positions - self.origin).T
         # Earlier draws came from a worse fit, so they fade.
         return self._replace(
             count=0.7 * self.count + weights.sum(),
@@ -45,5 +48,24 @@ class Shape(NamedTuple):
         correlation = covariance / jnp.outer(sd, sd) - identity
         noise = len(mean) * (len(mean) - 1) / self.count
         trust = jnp.clip(1 - noise / (jnp.sum(correlation**2) + 1e-12), 0, 0.999)
-        root = sd[:, None] * jnp.linalg.cholesky(identity + trust * correlation)
+        root = sd[:, None] * linalg.cholesky(identity + trust * correlation)
         return self.origin + self.basis @ mean, self.basis @ root
+
+
+class Spread(NamedTuple):
+    """As `Shape`, for a diagonal covariance and with no mode to start from."""
+
+    mean: Array
+    variance: Array
+
+    @classmethod
+    def at(cls, mode: Mode) -> Self:
+        return cls(mode.position, mode.root**2)
+
+    def updated(self, positions: Array, weights: Array) -> Self:
+        # A geometric mean forgets a bad first guess quickly, however many orders it is out by.
+        variance = (positions.var(axis=0) + 1e-6 * self.variance) ** 0.7 * self.variance**0.3
+        return self._replace(mean=positions.mean(axis=0), variance=variance)
+
+    def estimate(self) -> tuple[Array, Array]:
+        return self.mean, jnp.sqrt(self.variance)

@@ -22,6 +22,7 @@ class Status(enum.IntEnum):
     RUNAWAY = enum.auto()
     NO_MODE = enum.auto()
     NOT_FINITE = enum.auto()
+    NO_VARIANCE = enum.auto()
 
     def __str__(self) -> str:
         return _DESCRIPTIONS[self]
@@ -36,6 +37,7 @@ _DESCRIPTIONS = {
     Status.RUNAWAY: "runaway slope: the data set no upper limit on its size",
     Status.NO_MODE: "no finite estimate: separation, or a parameter at the edge of its range",
     Status.NOT_FINITE: "failed: the log-density is not finite",
+    Status.NO_VARIANCE: "failed: a variance was estimated as negative",
 }
 
 
@@ -57,6 +59,10 @@ class Model:
         """The parameters that users see, as one vector."""
         raise NotImplementedError
 
+    def latent(self, position: Array, data: Any) -> Array | None:
+        """Further quantities, whose draws NUTS keeps thinned, and which need not converge."""
+        return None
+
     def work(self, data: Any) -> int:
         """Roughly how many numbers one evaluation holds. Only trailing axes may be looked at."""
         raise NotImplementedError
@@ -76,6 +82,7 @@ class Block(NamedTuple):
     draws: Array  # (parameter, chain, draw), as the model reports them
     divergent: Array  # (chain, draw)
     log_weights: Array | None = None  # (chain, draw), of an independence sampler's proposals
+    latent: Array | None = None  # (..., chain, any number of draws)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,4 +97,5 @@ class Sampler:
     warmup_blocks: int
     draws_per_ess: int  # the cap: it gives up after this many kept draws per ESS asked for
     thinning: int = 1
+    from_mode: bool = True  # else it starts at the model's start, knowing nothing of its shape
     widest: int = 32  # data sets per call on a CPU

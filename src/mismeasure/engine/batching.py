@@ -31,6 +31,17 @@ def lanes(work: int, most: int) -> int:
     return 1 << (max(1, min(most, room // work)).bit_length() - 1)
 
 
+def map_within_memory(function: Callable[[Any], Any], items: Any, work: int) -> Any:
+    """`vmap`, in as many equal steps as it takes for each to fit, at `work` numbers an item."""
+    count = batch_size(items)
+    most = lanes(work, 2 * count)
+    if most >= count:
+        return jax.vmap(function)(items)
+    # A remainder would be compiled a second time.
+    size = max(size for size in range(1, most + 1) if count % size == 0)
+    return jax.lax.map(function, items, batch_size=size if size > 1 else None)
+
+
 def keys_for(seed: int, labels: Iterable[object]) -> np.ndarray:
     """One random key per label, which depends on nothing but the seed and that label."""
     digests = (hashlib.blake2b(f"{seed}/{label}".encode(), digest_size=8) for label in labels)

@@ -20,7 +20,7 @@ from mismeasure.engine.batching import (
     to_host,
     workers,
 )
-from mismeasure.engine.mode import audit, find_mode
+from mismeasure.engine.mode import audit, find_mode, stay_at_start
 
 MOST_RHAT = 1.01
 LEAST_ESS = 400  # for a run of fixed length to count as converged
@@ -49,9 +49,10 @@ class Posterior(NamedTuple):
     summary: np.ndarray  # (data set, parameter, statistic)
     status: np.ndarray
     sampler: np.ndarray
-    length: np.ndarray  # draws kept per chain
+    fineness: np.ndarray  # how many times the model was refined
     divergences: np.ndarray
     draws: np.ndarray  # of objects: each (parameter, chain, draw), or None unless kept
+    latent: np.ndarray  # likewise
 
 
 def sample(
@@ -69,6 +70,7 @@ def sample(
         index = pending.pop((fineness, sturdiness))
         attempt = _Attempt(models[fineness], samplers[sturdiness], run, models[fineness].work(data))
         found = in_chunks(attempt, attempt.chunk_size(len(index)), take(data, index), keys[index])
+        found.fineness[:] = fineness
         results = results or found
         for whole, part in zip(results, found, strict=True):
             whole[index] = part
@@ -79,6 +81,12 @@ def sample(
             (fineness + 1, sturdiness): index[np.isin(found.status, _NEEDS_FINER_MODEL)],
             (fineness, sturdiness + 1): index[np.isin(found.status, _NEEDS_STURDIER_SAMPLER)],
         }
+        if fineness + 1 == len(models):  # no finer model will find a mode, but NUTS needs none
+            cold = [i for i, each in enumerate(samplers) if not each.from_mode]
+            if cold and (lost := index[found.status == Status.NO_MODE]).size:
+                retries[fineness, cold[0]] = np.union1d(
+                    retries.get((fineness, cold[0]), lost), lost
+                )
         for stage, failed in retries.items():
             if failed.size and stage[0] < len(models) and stage[1] < len(samplers):
                 pending[stage] = np.union1d(pending.get(stage, failed), failed)
@@ -119,11 +127,12 @@ class _Attempt:
         return batched(function, *static, width=self.width)
 
     def __call__(self, data: Any, keys: np.ndarray) -> Posterior:
-        mode, probes = self._call(find_mode, self.model)(data)
+        locate = find_mode if self.sampler.from_mode else stay_at_start
+        mode, probes = self._call(locate, self.model)(data)
         result = self._blank(np.array(mode.status), probes.shape[-1])
         if self.model.refined():  # then a look around the mode may save a wasted run
             coarse = np.asarray(self._call(audit, self.model)(probes, data)) == Status.INEXACT
-            result.status[coarse] = Status.INEXACT
+            result.status[coarse & (result.status == Status.OK)] = Status.INEXACT
         active = np.flatnonzero(result.status == Status.OK)
         if not active.size:
             return result
@@ -161,9 +170,10 @@ class _Attempt:
             summary=np.full((size, parameters, len(diagnostics.STATISTICS)), np.nan),
             status=status,
             sampler=np.full(size, self.sampler.name, object),
-            length=np.zeros(size, int),
+            fineness=np.zeros(size, int),
             divergences=np.zeros(size, int),
             draws=np.full(size, None, object),
+            latent=np.full(size, None, object),
         )
 
     def _warm_up(self, data: Any, mode: Any, keys: np.ndarray) -> Any:
@@ -210,11 +220,12 @@ class _Attempt:
         verdict = np.asarray(self._call(audit, self.model)(extremes, data))
         result.status[index] = np.where(verdict == Status.OK, status, verdict)
         result.summary[index] = summary
-        result.length[index] = length
         result.divergences[index] = divergences
         if self.run.keep_draws:
-            for place, draws in zip(index, np.asarray(whole.draws), strict=True):
-                result.draws[place] = draws
+            for i, place in enumerate(index):
+                result.draws[place], result.latent[place] = to_host(
+                    take((whole.draws, whole.latent), i)
+                )
 
 
 def _reduce(function: Callable[[Any], Any], batch: Any) -> np.ndarray:

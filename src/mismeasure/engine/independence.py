@@ -12,7 +12,7 @@ from jax import Array
 
 from mismeasure.engine.adaptation import Shape
 from mismeasure.engine.base import BLOCK_LENGTH, Block, Model, Sampler
-from mismeasure.engine.batching import lanes
+from mismeasure.engine.batching import map_within_memory
 from mismeasure.engine.mode import Mode
 
 
@@ -55,10 +55,10 @@ def advance(model: Model, data: Any, state: State) -> tuple[State, Block]:
     key, proposing, accepting = jax.random.split(state.key, 3)
     chains, count = len(state.log_weight), len(state.proposals)
     proposals, log_proposal = _propose(proposing, state)
-    log_posterior, reported = jax.lax.map(
+    log_posterior, reported = map_within_memory(
         lambda position: (model.log_density(position, data), model.report(position, data)),
         proposals,
-        batch_size=lanes(model.work(data), BLOCK_LENGTH * (chains & -chains)),
+        model.work(data),
     )
     log_weights = jnp.where(jnp.isfinite(log_posterior), log_posterior - log_proposal, -jnp.inf)
 

@@ -3,6 +3,7 @@
 One compiled block serves warm-up and sampling alike, which halves the time spent compiling.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from blackjax.adaptation.step_size import dual_averaging_adaptation
 from jax import Array
 
-from mismeasure.engine.adaptation import Shape
+from mismeasure.engine.adaptation import Shape, Spread
 from mismeasure.engine.base import BLOCK_LENGTH, Block, Model, Sampler
 from mismeasure.engine.mode import Mode
 
@@ -25,7 +26,7 @@ Kernel = Callable[[Callable[[Array], Array], Array], tuple[Any, Transition]]
 
 class State(NamedTuple):
     key: Array
-    shape: Shape
+    shape: Shape | Spread
     root: Array
     positions: Array  # (chain, draw, coordinate): the last block
     tuner: Any  # dual averaging of each chain's step size
@@ -55,16 +56,20 @@ def rwm_kernel(log_density: Callable[[Array], Array], origin: Array) -> tuple[An
     return walk.init(origin, log_density), transition
 
 
+def _coloured(white: Array, root: Array) -> Array:
+    return white @ root.T if root.ndim == 2 else white * root
+
+
 def start(
     model: Model, chains: int, data: Any, mode: Mode, key: Array, target: Array, thinning: Array
 ) -> State:
     """`target` is the acceptance rate that the step size is tuned to."""
     key, scattering = jax.random.split(key)
     size = len(mode.position)
-    scatter = jax.random.normal(scattering, (chains, 1, size)) @ mode.root.T
+    scatter = _coloured(jax.random.normal(scattering, (chains, 1, size)), mode.root)
     return State(
         key=key,
-        shape=Shape.at(mode),
+        shape=Shape.at(mode) if mode.root.ndim == 2 else Spread.at(mode),
         root=mode.root,
         positions=jnp.tile(mode.position + jnp.clip(scatter, -2, 2), (1, BLOCK_LENGTH, 1)),
         tuner=jax.vmap(_start_tuning)(jnp.full(chains, 0.5, float)),
@@ -77,7 +82,7 @@ def start(
 def advance(kernel: Kernel, model: Model, data: Any, state: State) -> tuple[State, Block]:
     def run_chain(key: Array, origin: Array, tuner: Any) -> tuple[Array, Array, Any]:
         first, transition = kernel(
-            lambda shift: model.log_density(origin + state.root @ shift, data),
+            lambda shift: model.log_density(origin + _coloured(shift, state.root), data),
             jnp.zeros_like(origin),
         )
 
@@ -97,15 +102,19 @@ def advance(kernel: Kernel, model: Model, data: Any, state: State) -> tuple[Stat
 
         keys = jax.random.split(key, BLOCK_LENGTH)
         (_, tuner), (shifts, divergent) = jax.lax.scan(keep_one, (first, tuner), keys)
-        return origin + shifts @ state.root.T, divergent, tuner
+        return origin + _coloured(shifts, state.root), divergent, tuner
 
     keys = jax.random.split(state.key, 1 + len(state.positions))
     positions, divergent, tuner = jax.lax.map(
         lambda chain: run_chain(*chain), (keys[1:], state.positions[:, -1], state.tuner)
     )
-    reported = jax.vmap(jax.vmap(lambda position: model.report(position, data)))(positions)
+
+    def over_draws(function: Callable[[Array, Any], Any], every: int) -> Any:
+        over_chain = jax.vmap(lambda position: function(position, data), out_axes=-1)
+        return jax.vmap(over_chain, out_axes=-2)(positions[:, ::every])
+
     state = state._replace(key=keys[0], positions=positions, tuner=tuner)
-    return state, Block(jnp.moveaxis(reported, -1, 0), divergent)
+    return state, Block(over_draws(model.report, 1), divergent, latent=over_draws(model.latent, 4))
 
 
 def adapt(state: State, blocks_left: Array) -> State:
@@ -128,6 +137,8 @@ NUTS = Sampler(
 CAUTIOUS_NUTS = Sampler(
     "nuts", start, _advance_nuts, adapt, tuning=0.98, warmup_blocks=6, draws_per_ess=30, widest=1
 )
+COLD_NUTS = dataclasses.replace(NUTS, from_mode=False, warmup_blocks=6, draws_per_ess=30)
+CAUTIOUS_COLD_NUTS = dataclasses.replace(CAUTIOUS_NUTS, from_mode=False, warmup_blocks=10)
 RANDOM_WALK = Sampler(
     "rwm", start, _advance_rwm, adapt, tuning=0.25, warmup_blocks=5, draws_per_ess=150, thinning=10
 )

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from mismeasure.engine import linalg
 from mismeasure.engine.base import Model, Status
-from mismeasure.engine.batching import lanes
+from mismeasure.engine.batching import map_within_memory
 
 MOST_STEPS = 60
 LONGEST_STEP = 3.0
@@ -19,7 +20,7 @@ FLAT_SD = 20.0  # coordinates are of size 1, so a density this wide has levelled
 
 class Mode(NamedTuple):
     position: Array
-    root: Array  # the inverse of the negative Hessian is root @ root.T
+    root: Array  # the inverse of the negative Hessian is root @ root.T; a vector is a diagonal
     log_density: Array
     converged: Array
     status: Array  # OK even when not converged, as at a kink, since a sampler may still start here
@@ -27,35 +28,44 @@ class Mode(NamedTuple):
 
 def find_mode(model: Model, data: Any) -> tuple[Mode, Array]:
     """The mode, and the model's parameters where each coordinate is 2 SDs either side of it."""
-    mode = maximise(
-        lambda position: model.log_density(position, data), model.start(data), model.work(data)
-    )
+
+    def loss(position: Array) -> Array:
+        return -model.log_density(position, data)
+
+    mode = minimise(loss, lambda at: _derivatives(loss, at, model.work(data)), model.start(data))
     reach = 2 * (mode.root / jnp.linalg.norm(mode.root, axis=1, keepdims=True)) @ mode.root.T
     reach /= jnp.maximum(1, jnp.abs(reach).max(axis=1, keepdims=True) / LONGEST_STEP)
     probes = mode.position + jnp.concatenate([reach, -reach])
     return mode, jax.vmap(lambda position: model.report(position, data))(probes)
 
 
+def stay_at_start(model: Model, data: Any) -> tuple[Mode, Array]:
+    """In place of `find_mode`, for models too large or too hierarchical for a mode to help."""
+    start = model.start(data)
+    value = model.log_density(start, data)
+    status = jnp.where(jnp.isfinite(value), Status.OK, Status.NOT_FINITE)
+    mode = Mode(start, jnp.full_like(start, 0.1), value, jnp.array(False), status)
+    return mode, model.report(start, data)[None]
+
+
 def audit(model: Model, reported: Array, data: Any) -> Array:
     return jnp.asarray(model.audit(reported, data))
 
 
-def maximise(log_density: Callable[[Array], Array], start: Array, work: int) -> Mode:
-    """Newton's method with Optax's line search.
+def minimise(
+    loss: Callable[[Array], Array], derivatives: Callable[[Array], tuple[Array, ...]], start: Array
+) -> Mode:
+    """Newton's method with Optax's line search. `derivatives` gives value, gradient and Hessian.
 
     It stops on the size of the step, not of the gain: under separation the gain vanishes while
     the steps go on for ever.
     """
-
-    def loss(position: Array) -> Array:
-        return -log_density(position)
-
     # The slack lets steps through that differ from the last only by rounding or quadrature error.
     line_search = optax.scale_by_backtracking_linesearch(30, decrease_factor=0.5, atol=1e-4)
 
     def step(carry: tuple[Mode, Array, Array]) -> tuple[Mode, Array, Array]:
         _, position, count = carry
-        value, gradient, hessian = _derivatives(loss, position, work)
+        value, gradient, hessian = derivatives(position)
         root, curved = _inverse_root(hessian)
         move = -root @ (root.T @ gradient)
         length = jnp.max(jnp.abs(move))
@@ -84,14 +94,16 @@ def maximise(log_density: Callable[[Array], Array], start: Array, work: int) -> 
 def _derivatives(loss: Callable[[Array], Array], position: Array, work: int) -> tuple[Array, ...]:
     """Value, gradient and Hessian, the last a few columns at a time to bound memory."""
     (value, gradient), along = jax.linearize(jax.value_and_grad(loss), position)
-    basis = jnp.eye(len(position))
-    together = len(position) if len(position) * work < 2**22 else lanes(work, len(position))
-    return value, gradient, jax.lax.map(lambda way: along(way)[1], basis, batch_size=together)
+    return (
+        value,
+        gradient,
+        map_within_memory(lambda way: along(way)[1], jnp.eye(len(position)), work),
+    )
 
 
 def _inverse_root(hessian: Array) -> tuple[Array, Array]:
     """A root of the inverse, with negative curvature flipped, and whether none needed flipping."""
     scale = jnp.maximum(jnp.abs(jnp.diag(hessian)), 1e-100) ** -0.5
-    values, vectors = jnp.linalg.eigh(scale[:, None] * hessian * scale)
+    values, vectors = linalg.eigh(scale[:, None] * hessian * scale)
     root = (vectors * jnp.maximum(jnp.abs(values), 1e-12) ** -0.5) @ vectors.T
     return scale[:, None] * root, values[0] > 1e-11

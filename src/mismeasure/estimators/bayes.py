@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mismeasure.engine import driver
+from mismeasure.engine import diagnostics, driver
 from mismeasure.engine.base import Sampler
 from mismeasure.engine.batching import take
 from mismeasure.engine.independence import CAUTIOUS_INDEPENDENCE, INDEPENDENCE
 from mismeasure.engine.markov import CAUTIOUS_NUTS, NUTS, RANDOM_WALK
 from mismeasure.errors import InputError
-from mismeasure.estimators.base import Estimates, Settings, over_rows
+from mismeasure.estimators.base import Estimates, Method, Settings, over_rows
 from mismeasure.models import gibbs
 from mismeasure.models.preparation import Sample, prepare
 from mismeasure.models.regression import Regression
@@ -26,7 +26,9 @@ SAMPLERS: dict[str, Sequence[Sampler]] = {
 }
 
 
-def estimate(structure: Structure, sample: Sample, keys: np.ndarray, settings: Settings) -> Estimates:
+def estimate(
+    structure: Structure, sample: Sample, keys: np.ndarray, settings: Settings
+) -> Estimates:
     model = Regression(structure)
     if settings.sampler == "gibbs":
         if obstacle := gibbs.obstacle(structure, sample.priors, sample.pattern is not None):
@@ -36,5 +38,7 @@ def estimate(structure: Structure, sample: Sample, keys: np.ndarray, settings: S
         model = gibbs.LatentRegression(structure)
     data = over_rows(prepare, structure, run=settings.run, sample=sample)(sample)
     posterior = driver.sample(model, data, keys, SAMPLERS[settings.sampler], settings.run)
-    details = take((posterior, data.priors), 0) if settings.run.alone else None
-    return Estimates(posterior.summary, posterior.status, details)
+    return Estimates(posterior.summary, posterior.status, (take(posterior, 0), take(data, 0)))
+
+
+BAYES = Method("Bayes", estimate, diagnostics.STATISTICS)

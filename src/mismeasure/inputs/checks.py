@@ -47,7 +47,11 @@ def refuse_unstated_errors(layout: Layout, priors: Priors, given: Any, method: s
                 f"reference=, sd=, or {belief} for error_sd[{term.name}] or error_var[{term.name}]."
             )
     binary = layout.formula.binary
-    if binary and not binary.reference and not all(_is_stated(priors, ACCURACY, i, method) for i in (0, 1)):
+    if (
+        binary
+        and not binary.reference
+        and not all(_is_stated(priors, ACCURACY, i, method) for i in (0, 1))
+    ):
         raise InputError(
             f"Nothing identifies how often {binary.name!r} is misclassified. Give reference=, "
             f"sensitivity= and specificity=, or {belief} for sensitivity[{binary.name}] and "
@@ -56,7 +60,13 @@ def refuse_unstated_errors(layout: Layout, priors: Priors, given: Any, method: s
 
 
 def check_batch(
-    layout: Layout, table: Table, groups: np.ndarray, sample: Sample, priors: Priors, given: Any, method: str
+    layout: Layout,
+    table: Table,
+    groups: np.ndarray,
+    sample: Sample,
+    priors: Priors,
+    given: Any,
+    method: str,
 ) -> None:
     checker = _Checker(layout, table, groups, sample, method)
     with np.errstate(all="ignore"):
@@ -104,7 +114,9 @@ class _Checker:
                 "Add rows, or remove terms."
             ),
         )
-        design = np.stack([self._naive_column(each) for each in self.structure.coefficients], axis=1)
+        design = np.stack(
+            [self._naive_column(each) for each in self.structure.coefficients], axis=1
+        )
         self.check_rank(design, used, self.layout.names, "")
         response = self.rows.response
         values = np.where(np.isfinite(response.lower), response.lower, _or(response.upper, 0))
@@ -114,7 +126,8 @@ class _Checker:
             if isinstance(family, LocationScale) and family.logged:
                 constant &= exact.sum(axis=1) == count
             self.refuse(
-                constant, lambda _: f"The outcome {outcome} is constant, so there is nothing to fit."
+                constant,
+                lambda _: f"The outcome {outcome} is constant, so there is nothing to fit.",
             )
         if family.is_linear:
             both = np.concatenate([design, (values - _or(self.rows.offset, 0))[:, None]], axis=1)
@@ -130,7 +143,9 @@ class _Checker:
         if coefficient.term is None:
             return self.columns[:, coefficient.column]
         readings = self.rows.readings[coefficient.term]
-        value = np.where(readings.seen, readings.best, _mean(readings.best, self._seen(coefficient.term)))
+        value = np.where(
+            readings.seen, readings.best, _mean(readings.best, self._seen(coefficient.term))
+        )
         if self.method in ("naive", "simex"):
             value = self.sample.replication[coefficient.term].recorded
         if coefficient.curve is not None:
@@ -144,7 +159,9 @@ class _Checker:
     def _seen(self, j: int) -> np.ndarray:
         return self.rows.used & self.rows.readings[j].seen
 
-    def check_rank(self, design: np.ndarray, used: np.ndarray, names: Sequence[str], where: str) -> None:
+    def check_rank(
+        self, design: np.ndarray, used: np.ndarray, names: Sequence[str], where: str
+    ) -> None:
         dependent = _dependent(design, used)
 
         def message(i: int) -> str:
@@ -175,10 +192,16 @@ class _Checker:
             ),
         )
         names = [*self.layout.exposure_names, name]
-        self.check_rank(self._exposure_design(j), seen, names, f" in the rows with a reading of {name!r}")
+        self.check_rank(
+            self._exposure_design(j), seen, names, f" in the rows with a reading of {name!r}"
+        )
 
     def check_error_evidence(self, j: int) -> None:
-        term, each, best = self.formula.measured[j], self.sample.replication[j], self.rows.readings[j].best
+        term, each, best = (
+            self.formula.measured[j],
+            self.sample.replication[j],
+            self.rows.readings[j].best,
+        )
         pairs = each.compared > 0
         self.refuse(
             each.within_df.sum(axis=1) + pairs.sum(axis=1) == 0,
@@ -199,7 +222,9 @@ class _Checker:
         if term.error == "calibrated":
             self.refuse(
                 (pairs.sum(axis=1) < 4) | _is_constant(best, pairs),
-                lambda _: f"Calibrated error in {term.name!r} needs 4 or more distinct validation rows.",
+                lambda _: (
+                    f"Calibrated error in {term.name!r} needs 4 or more distinct validation rows."
+                ),
             )
 
     def check_stated_error(self, j: int, priors: Priors) -> None:
@@ -212,7 +237,9 @@ class _Checker:
         df = noisy.sum(axis=1) - (design.shape[1] - 1)
         weights = np.where(noisy, readings.noise**-0.5, 0)
         squares = _triangle(design * weights[:, None])[:, -1, -1] ** 2
-        taus, log_weights = _error_belief(priors, Slot("error_sd", j), np.nanmedian(squares / df) ** 0.5)
+        taus, log_weights = _error_belief(
+            priors, Slot("error_sd", j), np.nanmedian(squares / df) ** 0.5
+        )
         chance = chdtr(df[:, None], squares[:, None] / taus**2) @ np.exp(log_weights)
         typical = _mean(np.broadcast_to(readings.noise, noisy.shape), noisy)[:, 0] if term.sd else 1
         most = np.sqrt(squares / df * typical)

@@ -24,14 +24,16 @@ MOST_COLUMNS = 300
 _CURVE_POINTS = 513
 
 
+def _declared_categorical(factors: Iterable[Expression]) -> set[str]:
+    calls: list[Any] = [
+        node for each in factors for node in ast.walk(each.tree) if called(node) == "C"
+    ]
+    return {call.args[0].id for call in calls if call.args and isinstance(call.args[0], Column)}
+
+
 def read_covariates(table: Table, names: Iterable[str], factors: Iterable[Expression]) -> Any:
     """A frame of the columns that error-free terms use, each as numbers or as categories."""
-    categorical = {
-        node.args[0].id  # type: ignore[attr-defined]
-        for factor in factors
-        for node in ast.walk(factor.tree)
-        if called(node) == "C" and node.args and isinstance(node.args[0], Column)  # type: ignore[attr-defined]
-    }
+    categorical = _declared_categorical(factors)
     columns = {name: table.values(name, as_factor=name in categorical) for name in names}
     for name, column in columns.items():
         if (name in categorical or column.dtype != float) and column.nunique() > MOST_LEVELS:
@@ -80,7 +82,10 @@ class Encoder:
                     f"seen. Its categories are {', '.join(map(str, known))}."
                 )
         frame = frame.assign(
-            **{n: pd.Categorical(frame[n].to_numpy(), known) for n, known in self.categories.items()}
+            **{
+                n: pd.Categorical(frame[n].to_numpy(), known)
+                for n, known in self.categories.items()
+            }
         )
         try:
             with np.errstate(all="ignore"):
@@ -119,7 +124,10 @@ class Layout:
         self, formula: Formula, family: Family, frame: pd.DataFrame, best: Mapping[str, np.ndarray]
     ) -> None:
         """`best` holds each row's best guess at each true value, from which splines get knots."""
-        self.formula = formula
+        self.formula, self.best = formula, best
+        self.categorical = _declared_categorical(formula.factors.values()).union(
+            str(name) for name, column in frame.items() if column.dtype != float
+        )
         predictors = SimpleFormula(map(self._extend_splines, formula.predictors))
         self.outcome, naive = Encoder.learn(predictors, frame.assign(**best))
         self.exposure = None
@@ -155,7 +163,9 @@ class Layout:
         expression = self.formula.factors.get(factor.expr)
         latent = expression and set(expression.columns) & set(self.formula.latent_names)
         if latent and called(expression.tree) == "bs" and "extrapolation" not in factor.expr:  # type: ignore[union-attr]
-            return type(term)([type(factor)(f"{factor.expr[:-1]}{_EXTENDED})", eval_method="python")])
+            return type(term)(
+                [type(factor)(f"{factor.expr[:-1]}{_EXTENDED})", eval_method="python")]
+            )
         return term
 
     def _place_coefficients(self) -> tuple[list[Coefficient], set[int]]:
@@ -212,7 +222,11 @@ class Layout:
             if formula.binary:
                 fixed[formula.binary.name] = binary
             outcome = self.outcome(frame.assign(**fixed))
-        extra = self.exposure(frame) if self.exposure else np.ones((int(self.adds_intercept), len(frame)))
+        extra = (
+            self.exposure(frame)
+            if self.exposure
+            else np.ones((int(self.adds_intercept), len(frame)))
+        )
         return np.vstack([outcome[self.stored], extra])
 
     @property
@@ -227,8 +241,10 @@ class Layout:
         latent = np.log(best[term.name]) if logged else best[term.name]
         margin = 2 * latent.std() or 1.0
         grid = np.linspace(latent.min() - margin, latent.max() + margin, _CURVE_POINTS)
-        values = {name: 0.0 for name in best} | {term.name: np.exp(grid) if logged else grid}
-        indices = [k for k, each in enumerate(self.structure.coefficients) if each.curve is not None]
+        values = dict.fromkeys(best, 0.0) | {term.name: np.exp(grid) if logged else grid}
+        indices = [
+            k for k, each in enumerate(self.structure.coefficients) if each.curve is not None
+        ]
         table = self.outcome(frame.iloc[np.zeros(len(grid), int)].assign(**values))[indices]
         for k, curve in zip(indices, table, strict=True):
             steps = np.abs(np.diff(curve))

@@ -114,7 +114,9 @@ class Expression:
 
     def numbers(self, table: Table, infinite: bool = False) -> np.ndarray:
         """Its value on each row: NaN where a column is empty, and refused if otherwise not finite."""
-        compares = any(isinstance(node, ast.Compare | ast.Attribute) for node in ast.walk(self.tree))
+        compares = any(
+            isinstance(node, ast.Compare | ast.Attribute) for node in ast.walk(self.tree)
+        )
         columns = {
             name: table.values(name) if compares else pd.Series(table.numbers(name))
             for name in self.columns
@@ -127,7 +129,9 @@ class Expression:
             raise InputError(f"{self} must give one number for each row.") from error
         empty = np.any([column.isna() for column in columns.values()], axis=0)
         bad = ~empty & (np.isnan(values) if infinite else ~np.isfinite(values))
-        table.reject(bad, lambda row: f"{self} is {values[row]}. Correct the value or drop the row.")
+        table.reject(
+            bad, lambda row: f"{self} is {values[row]}. Correct the value or drop the row."
+        )
         return np.where(empty | bad, np.nan, values)
 
     def spelled(self, table: Table) -> np.ndarray:

@@ -105,6 +105,8 @@ def _typed(read: Callable[[Path], pd.DataFrame]) -> Callable[..., pd.DataFrame]:
 _READERS: dict[str, Callable[..., pd.DataFrame]] = {
     **dict.fromkeys([".xlsx", ".xlsm", ".xls", ".ods"], _read_workbook),
     **dict.fromkeys([".parquet", ".pq"], _typed(pd.read_parquet)),
-    **dict.fromkeys([".sas7bdat", ".xpt"], _typed(lambda path: pd.read_sas(path, encoding="cp1252"))),
+    **dict.fromkeys(
+        [".sas7bdat", ".xpt"], _typed(lambda path: pd.read_sas(path, encoding="cp1252"))
+    ),
     ".dta": _typed(pd.read_stata),
 }

@@ -74,13 +74,21 @@ class Formula:
         return [name for name in names if name not in self.latent_names]
 
     @property
-    def columns(self) -> list[str]:
-        parts = [*self.outcome.parts.values(), *self.offsets]
+    def reading_columns(self) -> list[str]:
+        """The columns that me() and mc() terms use."""
+        parts: list[Expression] = []
         for term in self.measured:
             parts += filter(None, [*term.readings, term.reference, term.sd, term.lod])
         if self.binary:
             parts += filter(None, [self.binary.reading, self.binary.reference])
-        return list(dict.fromkeys([*(n for part in parts for n in part.columns), *self.covariates]))
+        return list(dict.fromkeys(name for part in parts for name in part.columns))
+
+    @property
+    def columns(self) -> list[str]:
+        own = [
+            name for part in [*self.outcome.parts.values(), *self.offsets] for name in part.columns
+        ]
+        return list(dict.fromkeys([*own, *self.reading_columns, *self.covariates]))
 
 
 def parse_formula(text: str, exposure: str | None = None) -> Formula:
@@ -245,13 +253,17 @@ def _me(
     if len(set(sources)) < len(sources):
         raise InputError(f"me({', '.join(sources)}) has the same column twice. Use each once.")
     kind = _constant(error, "error", str) or "classical"
-    term = Measured(_constant(name, "name", str) or str(readings[0]), readings, reference, sd, lod, kind)
+    term = Measured(
+        _constant(name, "name", str) or str(readings[0]), readings, reference, sd, lod, kind
+    )
     if kind not in get_args(ErrorType):
         raise InputError(f"error={kind!r} is not one of {', '.join(get_args(ErrorType))}.")
     if kind == "calibrated" and reference is None:
         raise InputError(f"Calibrated error in {term.name!r} needs reference=, the true values.")
     if kind == "berkson" and len(readings) > 1:
-        raise InputError(f"Berkson error in {term.name!r} takes one assigned value, not replicates.")
+        raise InputError(
+            f"Berkson error in {term.name!r} takes one assigned value, not replicates."
+        )
     if kind in ("berkson", "calibrated") and lod is not None:
         raise InputError(f"lod= is not supported with {kind} error, in {term.name!r}.")
     return term
@@ -265,7 +277,10 @@ def _mc(
     specificity: Expression | None = None,
     name: Expression | None = None,
 ) -> Binary:
-    accuracy = _constant(sensitivity, "sensitivity", float), _constant(specificity, "specificity", float)
+    accuracy = (
+        _constant(sensitivity, "sensitivity", float),
+        _constant(specificity, "specificity", float),
+    )
     if not all(0 < value <= 1 for value in accuracy if value is not None):
         raise InputError("sensitivity= and specificity= are probabilities: above 0, and 1 at most.")
     if None not in accuracy and sum(accuracy) <= 1:
@@ -275,8 +290,16 @@ def _mc(
 
 _OUTCOMES: dict[str | None, Callable[..., dict[str, Expression | None]]] = {
     "Surv": lambda time, event=None, *, entry=None: {"time": time, "event": event, "entry": entry},
-    "Censored": lambda value, *, left=None, right=None: {"value": value, "left": left, "right": right},
-    "Interval": lambda lower, upper, *, entry=None: {"lower": lower, "upper": upper, "entry": entry},
+    "Censored": lambda value, *, left=None, right=None: {
+        "value": value,
+        "left": left,
+        "right": right,
+    },
+    "Interval": lambda lower, upper, *, entry=None: {
+        "lower": lower,
+        "upper": upper,
+        "entry": entry,
+    },
 }
 
 
@@ -311,7 +334,9 @@ def _refuse_extra_integrals(formula: Formula, rewriter: _Rewriter) -> None:
                     "column, and does not interact. For a product, write me(...) * z."
                 )
             if len(names) > 1:
-                raise InputError(f"The transformation {term} cannot stand beside another me() term.")
+                raise InputError(
+                    f"The transformation {term} cannot stand beside another me() term."
+                )
     if len(names) > 1 and any(term.error == "multiplicative" for term in formula.measured):
         raise InputError("A term with multiplicative error cannot stand beside another me() term.")
     limited = [term for term in formula.measured if term.lod]

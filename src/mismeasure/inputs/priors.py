@@ -77,7 +77,9 @@ def read_priors(layout: Layout, names: dict[Slot, list[str]], given: Any) -> Pri
         for slot, index, quantity in keys[key]:
             other, _ = chosen.get((slot, index), ("coefficients", None))
             if other not in _GROUPS:
-                raise InputError(f"The priors {other!r} and {key!r} are on one parameter. Keep one.")
+                raise InputError(
+                    f"The priors {other!r} and {key!r} are on one parameter. Keep one."
+                )
             chosen[slot, index] = key, quantity
 
     ends = {
@@ -107,13 +109,27 @@ def as_mapping(given: Any) -> Mapping[str, Any]:
     return given or {}
 
 
+def only_fixed(given: Any) -> dict[str, float]:
+    """The entries that fix a parameter, which hold under every method."""
+    priors = {key: read_prior(key, value) for key, value in as_mapping(given).items()}
+    return {key: prior for key, prior in priors.items() if isinstance(prior, float)}
+
+
 def unknown_key(key: Any, known: list[str], parameters: list[str]) -> InputError:
     if key in parameters:
         return InputError(f"{key} takes no prior: the formula states it, or its prior is uniform.")
     close = difflib.get_close_matches(str(key), known, 1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     listed = ", ".join(name for name in known if not name.startswith("exp("))
-    return InputError(f"The prior {key!r} names nothing in this model.{hint} The keys are: {listed}.")
+    return InputError(
+        f"The prior {key!r} names nothing in this model.{hint} The keys are: {listed}."
+    )
+
+
+def key_for(name: str, quantity: Quantity) -> str:
+    if quantity == "square":
+        return "sigma2" if name == "sigma" else name.replace("_sd[", "_var[", 1)
+    return f"exp({name})" if quantity == "exp" else name
 
 
 def _keys(names: dict[Slot, list[str]], stated: Mapping[Target, float]) -> dict[str, list[Target]]:
@@ -124,11 +140,10 @@ def _keys(names: dict[Slot, list[str]], stated: Mapping[Target, float]) -> dict[
                 continue
             keys[name] = [Target(slot, index)]
             if slot.role not in _DOMAINS:
-                keys[f"exp({name})"] = [Target(slot, index, "exp")]
+                keys[key_for(name, "exp")] = [Target(slot, index, "exp")]
                 keys["coefficients"].append(Target(slot, index))
             elif slot.role.endswith("_sd") or name == "sigma":
-                variance = "sigma2" if name == "sigma" else name.replace("_sd[", "_var[", 1)
-                keys[variance] = [Target(slot, index, "square")]
+                keys[key_for(name, "square")] = [Target(slot, index, "square")]
                 keys["variances"].append(Target(slot, index, "square"))
     return keys
 
@@ -136,7 +151,9 @@ def _keys(names: dict[Slot, list[str]], stated: Mapping[Target, float]) -> dict[
 def narrowed(key: str, prior: Any, quantity: Quantity, lower: float, upper: float) -> tuple:
     """A parameter's range, within what its prior on `quantity` allows."""
     support = getattr(prior, "support", None)
-    ends = np.array([getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)])
+    ends = np.array(
+        [getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)]
+    )
     if isinstance(prior, float):
         ends = np.array([prior, prior])
     if quantity != "itself":
@@ -159,7 +176,11 @@ def read_prior(key: str, value: Any, event_shape: tuple[int, ...] = ()) -> Any:
             ) from error
         if value is None:
             return None
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and np.isfinite(float(value)):
+    if (
+        isinstance(value, numbers.Real)
+        and not isinstance(value, bool)
+        and np.isfinite(float(value))
+    ):
         return float(value)
     if not isinstance(value, distributions.Distribution):
         raise InputError(

@@ -1,8 +1,8 @@
 """From a formula and data to batches of padded arrays, with every data set checked."""
 
 import dataclasses
-import functools
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from mismeasure.errors import InputError
 from mismeasure.inputs import checks
 from mismeasure.inputs.design import Layout, read_covariates
 from mismeasure.inputs.formula import Formula
-from mismeasure.inputs.priors import parameter_names, read_priors
+from mismeasure.inputs.priors import only_fixed, parameter_names, read_priors
 from mismeasure.inputs.readings import read_binary, read_measured
 from mismeasure.inputs.responses import choose_family, read_response, says_nothing
 from mismeasure.inputs.table import Table
@@ -42,13 +42,14 @@ class Problem:
     priors: Priors
     positions: np.ndarray  # of the table's rows that are kept, in the order of `whole`
     whole: Sample  # all the groups' rows together, unpadded
+    covariates: pd.DataFrame  # of the rows used
     dropped: dict[str, int]  # rows, by cause
     batches: list[Batch]
 
-    @functools.cached_property
-    def parameters(self) -> list[str]:
-        """The free parameters, in the order in which models report them."""
-        return [self.names[slot][i] for slot in self.names for i in self.priors.limits[slot].free]
+    def parameters(self, roles: Collection[str] | None = None) -> list[str]:
+        """The free parameters that have these roles, in the order in which models report them."""
+        slots = [slot for slot in self.names if roles is None or slot.role in roles]
+        return [self.names[slot][i] for slot in slots for i in self.priors.limits[slot].free]
 
 
 def build_problem(
@@ -69,7 +70,9 @@ def build_problem(
     as_recorded = method in ("naive", "simex")
     for term, (readings, replication) in zip(formula.measured, measured, strict=True):
         if as_recorded or term.error == "berkson":
-            gaps[term.name] = np.isnan(replication.recorded_noise) if as_recorded else ~readings.seen
+            gaps[term.name] = (
+                np.isnan(replication.recorded_noise) if as_recorded else ~readings.seen
+            )
     if binary and formula.binary and as_recorded:
         gaps[formula.binary.name] = np.isnan(binary[0])
     incomplete, empty = np.any(list(gaps.values()), axis=0), says_nothing(response)
@@ -109,6 +112,8 @@ def build_problem(
     )
     names = parameter_names(layout)
     read = read_priors(layout, names, priors)
+    if method != "bayes" and read.densities:
+        read = read_priors(layout, names, only_fixed(priors))
     replications = tuple(take(replication, positions) for _, replication in measured)
     whole = Sample(rows, replications, read, _patterns(layout, rows))
     checks.refuse_unstated_errors(layout, read, priors, method)
@@ -120,7 +125,7 @@ def build_problem(
         if sound.any():
             batches.append(batch if sound.all() else take(batch, sound))
     dropped = {cause: count for cause, count in dropped.items() if count}
-    return Problem(table, layout, names, read, positions, whole, dropped, batches)
+    return Problem(table, layout, names, read, positions, whole, complete, dropped, batches)
 
 
 def _best_guesses(
@@ -146,7 +151,9 @@ def _checked_columns(layout: Layout, table: Table, frame: pd.DataFrame, used: An
         if not np.isfinite(column).all():
             bad = np.zeros(len(table), bool)
             bad[used] = ~np.isfinite(column)
-            table.reject(bad, lambda _, name=name: f"{name} is not finite. Correct or drop the row.")  # type: ignore[misc]
+            table.reject(
+                bad, lambda _, name=name: f"{name} is not finite. Correct or drop the row."
+            )  # type: ignore[misc]
     return columns
 
 
@@ -212,10 +219,14 @@ def _silence_padding(sample: Sample, real: np.ndarray, whole: Sample) -> Sample:
     rows = rows._replace(used=rows.used & real, readings=tuple(readings))
     if rows.misclassified is not None:
         reading, truth = np.where(real, rows.misclassified[:2], np.nan)
-        rows = rows._replace(misclassified=rows.misclassified._replace(reading=reading, truth=truth))
+        rows = rows._replace(
+            misclassified=rows.misclassified._replace(reading=reading, truth=truth)
+        )
     replication = tuple(
         each._replace(
-            compared=each.compared * real, within=each.within * real, within_df=each.within_df * real
+            compared=each.compared * real,
+            within=each.within * real,
+            within_df=each.within_df * real,
         )
         for each in sample.replication
     )

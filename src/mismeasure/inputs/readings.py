@@ -71,7 +71,9 @@ def _recorded(term: Measured, table: Table, limit: np.ndarray) -> tuple[np.ndarr
     if term.lod:
         table.reject(
             np.isnan(limit) & ~np.isnan(stacked).all(axis=0),
-            lambda row: f"{term.name} has a reading, but its limit {term.lod} is empty. Fill it in.",
+            lambda row: (
+                f"{term.name} has a reading, but its limit {term.lod} is empty. Fill it in."
+            ),
         )
     return np.where(np.isinf(stacked), np.nan, stacked), limit
 

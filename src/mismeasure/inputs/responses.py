@@ -117,7 +117,9 @@ def _bounds(outcome: Outcome, table: Table, positive: bool) -> tuple[np.ndarray,
     flags = {"left": np.zeros(len(table)), "right": np.zeros(len(table))}
     if outcome.kind == "Surv" and "event" not in parts and value.column:
         values, flags["right"] = table.marked_numbers(value.column, r"\+$")
-        table.reject(np.isinf(values), lambda row: f"{value} is infinite. Write a time such as 32+.")
+        table.reject(
+            np.isinf(values), lambda row: f"{value} is infinite. Write a time such as 32+."
+        )
     else:
         values = value.spelled(table)
     if "event" in parts:

@@ -24,10 +24,26 @@ class Table:
     leaves the others usable. Without it, a fault is raised.
     """
 
-    def __init__(self, data: Any, wanted: Collection[str], by: str | None = None) -> None:
+    def __init__(
+        self,
+        data: Any,
+        wanted: Collection[str],
+        by: str | None = None,
+        optional: Collection[str] = (),
+    ) -> None:
+        """An `optional` column that the data lack is empty, and is listed in `absent`."""
         wanted = list(dict.fromkeys([*wanted, *([] if by is None else [by])]))
-        frame = _as_frame(data, wanted)
-        self.columns = {name: frame.iloc[:, find_column(frame.columns, name)] for name in wanted}
+        frame = _as_frame(data, [*wanted, *optional])
+        headers = {fold(header) for header in frame.columns}
+        self.absent = [
+            name for name in optional if fold(name) not in headers and name not in wanted
+        ]
+        self.columns = {
+            name: pd.Series(np.nan, frame.index)
+            if name in self.absent
+            else frame.iloc[:, find_column(frame.columns, name)]
+            for name in [*wanted, *optional]
+        }
         self.index, self.all_text = frame.index, frame.attrs.get("all_text", False)
         if not len(frame):
             raise InputError("The data have no rows.")
@@ -116,6 +132,10 @@ class Table:
             return None
         return text.map(words).to_numpy(float, na_value=np.nan)
 
+    def numbers_or_truth(self, name: str) -> np.ndarray:
+        spelled = self.spelled(name, cells.YES_NO)
+        return self.numbers(name) if spelled is None else spelled
+
     def values(self, name: str, as_factor: bool = False) -> pd.Series:
         """A column as numbers if that is what most of it holds, and as categories otherwise."""
         column = self.columns[name].reset_index(drop=True)
@@ -135,7 +155,9 @@ class Table:
         numerals &= ~text.str.fullmatch(r"\d+\s*(-\s*\d+|\+)|[<>≤≥]=?\s*\d+")  # age bands
         codes = not self.all_text and text.str.fullmatch(r"\d{1,3}").all() and text.nunique() <= 20
         if numerals.sum() >= 0.5 * (text != "").sum() and not codes:
-            remedy = f"Correct or empty the cell, or write C({name}) if the column holds categories."
+            remedy = (
+                f"Correct or empty the cell, or write C({name}) if the column holds categories."
+            )
             return pd.Series(self.parse(name, text, remedy))
         self._refuse_near_twins(name, text)
         return text.astype(object).where(text != "", np.nan)
@@ -163,7 +185,9 @@ class Table:
             text = column.str.strip()
             column = self._labels(text)
         codes, labels = pd.factorize(column, sort=True)
-        self.refuse_cells(name, codes < 0, "Every row needs a group. Fill the cell or drop the row.")
+        self.refuse_cells(
+            name, codes < 0, "Every row needs a group. Fill the cell or drop the row."
+        )
         return codes, pd.Index(labels.to_numpy() if labels.dtype == "Int64" else labels)
 
 
@@ -195,12 +219,15 @@ def _as_frame(data: Any, wanted: Collection[str]) -> pd.DataFrame:
             "`data` must be a pandas or Polars frame, a dict of arrays or a file's path, "
             f"not {type(data).__name__}."
         )
-    headers = pd.Index(list(data))
-    names = [headers[find_column(headers, name)] for name in wanted]
+    folded = {fold(name) for name in wanted}
+    names = [name for name in data if fold(name) in folded]
     shapes = {name: np.shape(data[name]) for name in names}
     if len(set(shapes.values())) > 1 or any(len(shape) != 1 for shape in shapes.values()):
-        raise InputError(f"The columns must be vectors of one length, but their shapes are {shapes}.")
-    return pd.DataFrame({name: _as_vector(data[name]) for name in names})
+        raise InputError(
+            f"The columns must be vectors of one length, but their shapes are {shapes}."
+        )
+    frame = pd.DataFrame({name: _as_vector(data[name]) for name in names})
+    return frame.reindex(columns=list(data))  # the others are there to be named in messages
 
 
 def _as_vector(column: Any) -> Any:

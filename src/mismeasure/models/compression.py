@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from mismeasure.engine import linalg
 from mismeasure.models.laws import Response
 from mismeasure.models.structure import Readings, Rows
 
@@ -21,9 +22,9 @@ def compress(rows: Rows, pattern: Array) -> Rows:
 
     def triangle(member: Array) -> Array:
         # With members first, R has only as many rows as the pattern, which Gibbs relies on.
-        place = jnp.where(member, jnp.cumsum(member) - 1, max(len(table), width))
-        packed = jnp.zeros((max(len(table), width), width)).at[place].set(table, mode="drop")
-        return jnp.linalg.qr(packed, mode="r")
+        place = jnp.where(member, jnp.cumsum(member) - 1, len(table))
+        packed = jnp.zeros_like(table).at[place].set(table, mode="drop")
+        return linalg.triangle(packed)
 
     roots = jax.lax.map(triangle, members).T
     first = jnp.argmax(pattern, axis=1)

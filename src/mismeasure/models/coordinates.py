@@ -45,6 +45,10 @@ class Attenuation(NamedTuple):
     def average(self, reliability: Array) -> Array:
         return self.exact + (1 - self.exact) * reliability
 
+    def at(self, values: Values, j: int) -> Array:
+        signal = values["exposure_sd", j][0] ** 2
+        return self.average(signal / (signal + values["error_sd", j][0] ** 2 * self.noise))
+
 
 class Frame(NamedTuple):
     anchors: dict[Slot, Anchor]
@@ -102,8 +106,33 @@ def locate(
     if CORRELATION in values:
         values[CORRELATION], change = _correlations(values[CORRELATION], len(structure.modelled))
         log_jacobian += change
-    values[COEFFICIENTS], change = _coefficients(structure, priors, frame, values, raw)
-    return values, log_jacobian + change
+    reliabilities = {j: each.at(values, j) for j, each in frame.attenuations.items()}
+    values[COEFFICIENTS], change = _coefficients(
+        structure, priors, frame, values, raw, reliabilities
+    )
+    log_jacobian += change
+    slopes = {j: structure.own_slope(j) for j in reliabilities}
+    if structure.family.is_linear and slopes and priors.limits[SCALE].kinds == (Kind.ABOVE,):
+        unseen = sum(
+            (values[COEFFICIENTS][k] * values["exposure_sd", j]) ** 2 * (1 - reliabilities[j])
+            for j, k in slopes.items()
+            if k is not None
+        )
+        values[SCALE], change = _less_unseen(values[SCALE], priors.limits[SCALE].lower, unseen)
+        log_jacobian += change
+    return values, log_jacobian
+
+
+def _less_unseen(total: Array, least: Array, unseen: Any) -> tuple[Array, Array]:
+    """σ from the outcome's SD given the readings, by σ² = total² − unseen, bent to stay positive."""
+    share = unseen / (total - least) ** 2
+    bend = jnp.sqrt((1 - share) ** 2 + 0.04)
+    left = 0.02 / (
+        bend - (1 - share)
+    )  # = (1 − share + bend) / 2, which cancels when share is large
+    return least + (total - least) * jnp.sqrt(left), jnp.sum(
+        jnp.log(left * (1 + share / bend) ** 2)
+    ) / 2
 
 
 def _split_spread(total: Any, odds: Any, attenuation: Attenuation) -> tuple[Array, Array]:
@@ -159,7 +188,12 @@ def _correlations(partial: Array, size: int) -> tuple[Array, Array]:
 
 
 def _coefficients(
-    structure: Structure, priors: Priors, frame: Frame, values: Values, raw: Values
+    structure: Structure,
+    priors: Priors,
+    frame: Frame,
+    values: Values,
+    raw: Values,
+    reliabilities: dict[int, Array],
 ) -> tuple[Array, Array]:
     whitening = frame.anchors[COEFFICIENTS].whitening
     assert whitening is not None
@@ -167,18 +201,15 @@ def _coefficients(
     per_location = structure.family.per_location(scale_of(values))
     own = per_location * (whitening.origin + whitening.spread @ raw[COEFFICIENTS])
     log_jacobian = unrestricted.sum() * jnp.log(jnp.abs(per_location))
-    for j, attenuation in frame.attenuations.items():
-        signal = values["exposure_sd", j][0] ** 2
-        reliability = signal / (signal + values["error_sd", j][0] ** 2 * attenuation.noise)
+    for j, reliability in reliabilities.items():
         slopes = unrestricted & [each.term == j for each in structure.coefficients]
-        own *= jnp.where(slopes, 1 / attenuation.average(reliability), 1)
-        log_jacobian -= slopes.sum() * jnp.log(attenuation.average(reliability))
+        own *= jnp.where(slopes, 1 / reliability, 1)
+        log_jacobian -= slopes.sum() * jnp.log(reliability)
     coefficients = values[COEFFICIENTS] + own
     correction = whitening.projection @ coefficients + frame.offset_projection
-    for k, each in enumerate(structure.coefficients):
-        if each.term in structure.modelled and each.column is None and not structure.is_curved:
-            slot = Slot("exposure", each.term)
-            if slot in values:
-                moved = values[slot] - frame.anchors[slot].start
-                correction += coefficients[k] * (frame.exposure_projection @ moved)
+    for j in reliabilities:
+        slot, k = Slot("exposure", j), structure.own_slope(j)
+        if slot in values and k is not None:
+            moved = values[slot] - frame.anchors[slot].start
+            correction += coefficients[k] * (frame.exposure_projection @ moved)
     return coefficients - correction, log_jacobian

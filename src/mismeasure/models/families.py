@@ -1,12 +1,14 @@
 """Outcome families: the likelihood of a response given its linear predictor η."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.special import gammaln, logit
+from scipy.special import expit
 
 from mismeasure.models import laws
 from mismeasure.models.laws import Censoring, Law, Response
@@ -49,6 +51,7 @@ class Family:
         raise NotImplementedError
 
     def simulate(self, key: Array, eta: Array, scale: Array) -> Array:
+        """Draws on the scale of a `Response`."""
         raise NotImplementedError
 
     def typical(self, eta: Array, scale: Array) -> Array:
@@ -148,7 +151,47 @@ class LocationScale(Family):
         return jnp.exp(value) if self.logged else value
 
     def simulate(self, key: Array, eta: Array, scale: Array) -> Array:
-        return self.quantile(jax.random.uniform(key, eta.shape, minval=1e-300), eta, scale)
+        return self.simulate_between(key, eta, scale, -jnp.inf, jnp.inf)
+
+    def simulate_between(
+        self, key: Array, eta: Array, scale: Array, lower: Any, upper: Any
+    ) -> Array:
+        """The bounds and the draws are on the scale of the location."""
+        location, sigma = self.location(eta, scale), self.sigma(scale)
+        ends = (lower - location) / sigma, (upper - location) / sigma
+        return location + sigma * laws.draw_between(self.law, key, *ends)
+
+    def _standardise(self, time: Array, eta: Array, scale: Array) -> Array:
+        value = jnp.log(time) if self.logged else time
+        return (value - self.location(eta, scale)) / self.sigma(scale)
+
+    def survival(self, time: Array, eta: Array, scale: Array) -> Array:
+        return jnp.exp(self.law.log_sf(self._standardise(time, eta, scale)))
+
+    def hazard_rate(self, time: Array, eta: Array, scale: Array) -> Array:
+        time = jnp.maximum(time, 1e-300) if self.logged else time
+        z = self._standardise(time, eta, scale)
+        # The extreme value's log hazard is z, which the difference would lose far in the tail.
+        log_hazard = (
+            z if self.law is laws.EXTREME_VALUE else self.law.log_pdf(z) - self.law.log_sf(z)
+        )
+        return jnp.exp(log_hazard - (jnp.log(time) if self.logged else 0)) / self.sigma(scale)
+
+    def mean(self, horizon: Array, eta: Array, scale: Array) -> Array:
+        """E min(T, horizon) = ∫ quantile up to F(horizon) + horizon·S(horizon), by tanh-sinh."""
+        location, steps = self.location(eta, scale), np.linspace(-3.2, 3.2, 65)
+        whole = jnp.exp(location) * self.law.mgf(self.sigma(scale)) if self.logged else location
+        shares = expit(np.pi * np.sinh(steps))
+        weights = np.cosh(steps) * shares * shares[::-1]
+        log_cdf = self.law.log_cdf(self._standardise(horizon, eta, scale))
+
+        def part(share: Array) -> Array:
+            chance = jnp.clip(share * jnp.exp(log_cdf), 1e-300, 1 - 1e-16)
+            return jnp.minimum(self.quantile(chance, eta, scale), horizon)
+
+        before = jnp.tensordot(weights / weights.sum(), jax.lax.map(part, shares), 1)
+        restricted = jnp.exp(log_cdf) * before - horizon * jnp.expm1(log_cdf)
+        return jnp.where(horizon < jnp.inf, restricted, whole)
 
     def typical(self, eta: Array, scale: Array) -> Array:
         return self.quantile(jnp.asarray(0.5), eta, scale)

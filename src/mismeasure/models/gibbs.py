@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 from numpyro import distributions
 
+from mismeasure.engine import linalg
 from mismeasure.engine.base import BLOCK_LENGTH, Block, Sampler, Status
 from mismeasure.engine.mode import Mode
 from mismeasure.models import coordinates, likelihood
@@ -44,7 +44,8 @@ def obstacle(structure: Structure, priors: Priors, compressed: bool) -> str | No
     if structure.family.is_linear and not compressed:
         return "a linear outcome whose error SD differs from row to row"
     if any(
-        priors.limits[slot].are(Kind.FIXED).any() for slot in {COEFFICIENTS, EXPOSURE} & {*priors.limits}
+        priors.limits[slot].are(Kind.FIXED).any()
+        for slot in {COEFFICIENTS, EXPOSURE} & {*priors.limits}
     ):
         return "a fixed coefficient"
     return None
@@ -102,8 +103,8 @@ def start(
         values, latent = chain_at(mode.position)
         design = design_at(structure, data.rows, [latent])
         chance = jax.nn.sigmoid(_predictor(structure, values, data, latent))
-        root = jnp.linalg.qr((design * jnp.sqrt(data.rows.used * chance * (1 - chance))).T, "r")
-        step = 2.4 / len(root) ** 0.5 * solve_triangular(root, jnp.eye(len(root)))
+        root = linalg.triangle((design * jnp.sqrt(data.rows.used * chance * (1 - chance))).T)
+        step = 2.4 / len(root) ** 0.5 * linalg.invert_triangle(root)
     return State(key, jax.vmap(chain_at)(mode.position + jnp.clip(scatter, -2, 2)), step, thinning)
 
 
@@ -159,9 +160,7 @@ class _Sweeper:
             self.exposure = self._solver(structure.exposure.columns)
         self.plain = [k for k, each in enumerate(structure.coefficients) if each.term is None]
         self.outcome = self._solver(tuple(structure.coefficients[k].column for k in self.plain))
-        self.df = {
-            slot: df[slot] for slot in df if slot in structure.sizes and self._is_free(slot)
-        }
+        self.df = {slot: df[slot] for slot in df if slot in structure.sizes and self._is_free(slot)}
 
     def _is_free(self, slot: Slot) -> bool:
         return bool(len(self.data.priors.limits[slot].free))
@@ -169,8 +168,9 @@ class _Sweeper:
     def _solver(self, columns: tuple[Any, ...]) -> tuple[Array, Array]:
         """Q and R⁻¹ of these columns."""
         design = jnp.where(self.real, self.rows.columns[np.array(columns, int)], 0)
-        basis, root = jnp.linalg.qr(design.reshape(len(columns), self.real.size).T)
-        return basis, solve_triangular(root, jnp.eye(len(columns)))
+        design = design.reshape(len(columns), self.real.size).T
+        inverse = linalg.invert_triangle(linalg.triangle(design))
+        return design @ inverse, inverse
 
     def _conjugate(self, slot: Slot) -> tuple[Any, Any] | None:
         """The shape and rate of an inverse gamma prior on this SD's square."""
@@ -198,7 +198,9 @@ class _Sweeper:
                 if slot in sizes
             },
             gamma=dict(zip(self.df, gamma(jnp.array(shapes)).T, strict=True)),
-            threshold={slot: -jax.random.exponential(next(keys), (BLOCK_LENGTH,)) for slot in sizes},
+            threshold={
+                slot: -jax.random.exponential(next(keys), (BLOCK_LENGTH,)) for slot in sizes
+            },
             rest=rest,
             key=jax.random.split(next(keys), BLOCK_LENGTH),
         )
@@ -234,7 +236,9 @@ class _Sweeper:
         accept = change > -jax.random.exponential(accepting, latent.shape, jnp.float32)
         return jnp.where(accept, proposal, latent), jnp.zeros(1)
 
-    def _draw_exposure_model(self, values: Values, latent: Array, rest: Array, noise: Noise) -> Values:
+    def _draw_exposure_model(
+        self, values: Values, latent: Array, rest: Array, noise: Noise
+    ) -> Values:
         fitted: Any = 0.0
         if EXPOSURE in values:
             basis, inverse = self.exposure
@@ -249,7 +253,9 @@ class _Sweeper:
         squares += jnp.sum(precision * rest) + self.data.evidence[0].sum_of_squares()
         return self._draw_sd(values, ERROR_SD, squares, noise)
 
-    def _draw_linear_outcome(self, values: Values, latent: Array, rest: Array, noise: Noise) -> Values:
+    def _draw_linear_outcome(
+        self, values: Values, latent: Array, rest: Array, noise: Noise
+    ) -> Values:
         """The slope with the other coefficients integrated out, then those given the slope."""
         (basis, inverse), response = self.outcome, self.rows.response.lower.ravel()
         shocks = values[SCALE] * noise.normal[COEFFICIENTS]
@@ -286,13 +292,17 @@ class _Sweeper:
         # It was drawn as if the prior were 1 / sd.
         return self._offer(values, slot, sd, noise, jnp.log(sd / values[slot])[0])
 
-    def _offer(self, values: Values, slot: Slot, draw: Array, noise: Noise, ratio: Any = 0) -> Values:
+    def _offer(
+        self, values: Values, slot: Slot, draw: Array, noise: Noise, ratio: Any = 0
+    ) -> Values:
         """Accept a draw with the log probability `ratio` plus the change in its log prior."""
         limits = self.data.priors.limits[slot]
         for prior in self.data.priors.densities:
             if prior.slot == slot:
                 ratio += prior.log_density({slot: draw}) - prior.log_density(values)
-        accept = (ratio > noise.threshold[slot]) & jnp.all((limits.lower < draw) & (draw < limits.upper))
+        accept = (ratio > noise.threshold[slot]) & jnp.all(
+            (limits.lower < draw) & (draw < limits.upper)
+        )
         return values | {slot: jnp.where(accept, draw, values[slot])}
 
 

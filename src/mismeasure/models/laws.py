@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import log_ndtr, logit, ndtri
+from jax.scipy.special import gammaln, log_ndtr, logit, ndtri
 
 
 class Law(NamedTuple):
@@ -20,6 +20,8 @@ class Law(NamedTuple):
     log_cdf: Callable[[Array], Array]
     log_sf: Callable[[Array], Array]
     quantile: Callable[[Array], Array]
+    invert_log_sf: Callable[[Array], Array]  # the quantile, for the far upper tail
+    mgf: Callable[[Array], Array]  # E exp(σ·ε)
 
 
 def log1mexp(x: Array) -> Array:
@@ -42,18 +44,24 @@ NORMAL = Law(
     log_cdf=log_ndtr,
     log_sf=lambda z: log_ndtr(-z),
     quantile=ndtri,
+    invert_log_sf=lambda log_sf: -ndtri(jnp.exp(log_sf)),
+    mgf=lambda sigma: jnp.exp(sigma**2 / 2),
 )
 LOGISTIC = Law(
     log_pdf=lambda z: z - 2 * jax.nn.softplus(z),
     log_cdf=jax.nn.log_sigmoid,
     log_sf=lambda z: jax.nn.log_sigmoid(-z),
     quantile=logit,
+    invert_log_sf=lambda log_sf: log1mexp(log_sf) - log_sf,
+    mgf=lambda sigma: jnp.where(sigma < 1, 1 / jnp.sinc(sigma), jnp.inf),
 )
 EXTREME_VALUE = Law(  # of the minimum: the log of a unit exponential
     log_pdf=lambda z: z - jnp.exp(z),
     log_cdf=_extreme_log_cdf,
     log_sf=lambda z: -jnp.exp(z),
     quantile=lambda p: jnp.log(-jnp.log1p(-p)),
+    invert_log_sf=lambda log_sf: jnp.log(-log_sf),
+    mgf=lambda sigma: jnp.exp(gammaln(1 + sigma)),
 )
 
 
@@ -103,6 +111,19 @@ def censored_log_likelihood(
         delayed = entry > -jnp.inf
         total -= jnp.where(delayed, law.log_sf(standard(entry, delayed)), 0)
     return total
+
+
+def draw_between(law: Law, key: Array, lower: Array, upper: Array) -> Array:
+    """A draw truncated to (lower, upper), by inverting whichever tail keeps its digits."""
+    uniform = jax.random.uniform(key, jnp.broadcast_shapes(lower.shape, upper.shape), minval=1e-300)
+
+    def partway(log_tail: Callable[[Array], Array]) -> Array:
+        return jnp.logaddexp(
+            jnp.log(uniform) + log_tail(upper), jnp.log1p(-uniform) + log_tail(lower)
+        )
+
+    low = law.quantile(jnp.exp(partway(law.log_cdf)))
+    return jnp.clip(jnp.where(lower < 0, low, law.invert_log_sf(partway(law.log_sf))), lower, upper)
 
 
 def _log_between(law: Law, lower: Array, upper: Array) -> Array:

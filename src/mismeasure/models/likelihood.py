@@ -65,10 +65,7 @@ def believe(structure: Structure, values: Values, rows: Rows) -> tuple[Belief, A
     for j in structure.modelled:
         best, seen, noise = rows.readings[j][:3]
         error_variance = values["error_sd", j][0] ** 2 * noise
-        bias, gain = 0.0, 1.0
-        if ("calibration", j) in values:
-            bias = jnp.where(noise > 0, values["calibration", j][0], 0)
-            gain = jnp.where(noise > 0, values["calibration", j][1], 1)
+        bias, gain = calibration_of(values, j, noise)
         variance = gain**2 * covariance[j][j] + error_variance
         residual = best - bias - gain * mean[j]
         log_density += seen * _log_normal(residual, variance, rows.share)
@@ -85,6 +82,14 @@ def believe(structure: Structure, values: Values, rows: Rows) -> tuple[Belief, A
                 else:
                     covariance[i][k] -= link[i] * link[k] * precision
     return Belief(mean, covariance), log_density
+
+
+def calibration_of(values: Values, term: int, noise: Array) -> tuple[Any, Any]:
+    """γ₀ and γ₁ for each row's best value, which on validation rows is the truth itself."""
+    if ("calibration", term) not in values:
+        return 0.0, 1.0
+    bias, gain = values["calibration", term]
+    return jnp.where(noise > 0, bias, 0), jnp.where(noise > 0, gain, 1)
 
 
 def _before_reading(structure: Structure, values: Values, rows: Rows) -> Belief:
@@ -130,7 +135,9 @@ class Line(NamedTuple):
 def slope_of(structure: Structure, values: Values, rows: Rows, term: int) -> Any:
     """How η changes with a true value, which differs by row under an interaction."""
     own = [each.term == term and each.curve is None for each in structure.coefficients]
-    columns = tuple(c.column if o else None for c, o in zip(structure.coefficients, own, strict=True))
+    columns = tuple(
+        c.column if o else None for c, o in zip(structure.coefficients, own, strict=True)
+    )
     slope = sum(values[COEFFICIENTS][k] for k, o in enumerate(own) if o and columns[k] is None)
     if any(column is not None for column in columns):
         return slope + combine(values[COEFFICIENTS], columns, rows.columns)
@@ -161,6 +168,12 @@ def line_through(structure: Structure, values: Values, rows: Rows, belief: Belie
     return Line(eta, spread, belief.mean[j], reach, belief.covariance[j][j] - reach**2)
 
 
+def line_of_limit(structure: Structure, belief: Belief) -> Line:
+    """Along the true value that may have non-detects, when the outcome plays no part."""
+    j, zero = limited_term(structure), jnp.zeros(1)
+    return Line(zero, zero, belief.mean[j], safe_sqrt(belief.covariance[j][j]))
+
+
 def limited_term(structure: Structure) -> int:
     """The one term that may have non-detects, or else the first."""
     return next((j for j, term in enumerate(structure.terms) if term.has_limit), 0)
@@ -185,9 +198,9 @@ def predictor_along(structure: Structure, values: Values, rows: Rows, line: Line
 def log_integrand(structure: Structure, outcome: bool, at: Array, arguments: Any) -> Array:
     """What is not Gaussian in a row's likelihood: its outcome, and its non-detects."""
     values, rows, line = arguments
-    eta = predictor_along(structure, values, rows, line, at)
-    total = jnp.zeros_like(eta)
+    total = jnp.zeros_like(at * rows.used)
     if outcome:
+        eta = predictor_along(structure, values, rows, line, at)
         total = rows.used * structure.family.log_likelihood(rows.response, eta, scale_of(values))
     if structure.has_limit:
         j = limited_term(structure)
@@ -214,7 +227,12 @@ def row_log_likelihood(
     belief, readings = believe(structure, values, rows)
     if not outcome and not structure.has_limit:
         return rows.used * readings
-    line, family = line_through(structure, values, rows, belief), structure.family
+    family = structure.family
+    line = (
+        line_through(structure, values, rows, belief)
+        if outcome
+        else line_of_limit(structure, belief)
+    )
     if family.is_linear and not structure.needs_quadrature:
         variance = scale_of(values) ** 2 + line.spread**2
         given = _log_normal(rows.response.lower - line.intercept, variance, rows.share)
@@ -239,7 +257,9 @@ def by_class(
     log_odds = combine(values[PREVALENCE], structure.prevalence.columns, rows.columns)
     joint = []
     for binary, accuracy in enumerate(jnp.minimum(values[ACCURACY][::-1], 1 - 1e-15)):
-        read = (reading == binary) * jnp.log(accuracy) + (reading == 1 - binary) * jnp.log1p(-accuracy)
+        read = (reading == binary) * jnp.log(accuracy) + (reading == 1 - binary) * jnp.log1p(
+            -accuracy
+        )
         chance = rows.used * jax.nn.log_sigmoid((2 * binary - 1) * log_odds) + read
         rest = row_log_likelihood(structure, rule, values, rows.given(binary), outcome)
         joint.append(jnp.where(truth == 1 - binary, -jnp.inf, chance + rest))

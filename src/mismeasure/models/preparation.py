@@ -9,9 +9,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 from numpyro import distributions
 
+from mismeasure.engine import linalg
 from mismeasure.models.compression import compress
 from mismeasure.models.coordinates import Anchor, Attenuation, Frame, Whitening
 from mismeasure.models.families import FAMILIES, Guess, LocationScale, mean_over
@@ -24,6 +24,7 @@ from mismeasure.models.structure import (
     CORRELATION,
     PREVALENCE,
     SCALE,
+    Readings,
     Replication,
     Rows,
     Slot,
@@ -82,10 +83,10 @@ def prepare(structure: Structure, sample: Sample) -> Data:
     )
 
 
-def error_evidence(readings: NamedTuple, replication: Replication) -> ErrorEvidence:
-    best = readings[0]
+def error_evidence(readings: Readings, replication: Replication) -> ErrorEvidence:
+    best = readings.best
     pairs = jnp.stack([jnp.ones_like(best), best, replication.mean - best])
-    root = jnp.linalg.qr((pairs * jnp.sqrt(replication.compared)).T, mode="r")
+    root = linalg.triangle((pairs * jnp.sqrt(replication.compared)).T)
     df = jnp.sum(replication.within_df + (replication.compared > 0))
     return ErrorEvidence(jnp.sum(replication.within), root, df)
 
@@ -169,12 +170,15 @@ class _Builder:
         if structure.terms[j].error == "calibrated":
             pairs, paired = jnp.stack([jnp.ones_like(best), best]), replication.compared > 0
             guess = gaussian.guess(Response(replication.mean), paired)
-            calibration = self.add_regression(Slot("calibration", j), pairs, paired, guess, (0,)).start
+            calibration = self.add_regression(
+                Slot("calibration", j), pairs, paired, guess, (0,)
+            ).start
             best = jnp.where(noise > 0, (best - calibration[0]) / calibration[1], best)
             noise = noise / calibration[1] ** 2
         if readings.limit is not None:
-            best, seen = jnp.where(readings.seen, best, readings.limit), seen | (
-                rows.used & (readings.non_detects > 0)
+            best, seen = (
+                jnp.where(readings.seen, best, readings.limit),
+                seen | (rows.used & (readings.non_detects > 0)),
             )
         guess = gaussian.guess(Response(best), seen)
         design = rows.columns[np.array(structure.exposure.columns, int)]
@@ -231,7 +235,11 @@ class _Builder:
             widening=widening,
         )
         if isinstance(family, LocationScale) and family.scale_name:
-            sigma = fit.residual_sd if family.is_linear else jnp.maximum(fit.residual_sd, guess.unit / 2)
+            sigma = (
+                fit.residual_sd
+                if family.is_linear
+                else jnp.maximum(fit.residual_sd, guess.unit / 2)
+            )
             if family.scale_name == "shape":
                 self.add_positive(SCALE, 1 / sigma, distributions.LogNormal(0.0, 1.5))
             else:
@@ -242,17 +250,11 @@ class _Builder:
 
 def _root(columns: Array, used: Array) -> Array:
     """Upper triangular R, with RᵀR the columns' mean products over the rows used."""
-    masked = jnp.where(used, columns, 0) / jnp.sqrt(jnp.sum(used))
-    root = jnp.linalg.qr(masked.T, mode="r")
-    return jnp.pad(root, ((0, len(columns) - len(root)), (0, 0)))
-
-
-def _inverse(triangle: Array) -> Array:
-    return solve_triangular(triangle, jnp.eye(len(triangle))) if len(triangle) else triangle
+    return linalg.triangle(jnp.where(used, columns, 0).T) / jnp.sqrt(jnp.sum(used))
 
 
 def _per_residual_sd(design: Array, used: Array) -> Array:
-    return jnp.linalg.norm(_inverse(_root(design, used)), axis=1)
+    return jnp.linalg.norm(linalg.invert_triangle(_root(design, used)), axis=1)
 
 
 def _least_squares(
@@ -265,11 +267,12 @@ def _least_squares(
 ) -> _LeastSquares:
     """One QR decomposition of the unrestricted columns, then their slopes, then the rest."""
     size = len(design)
-    groups = [np.flatnonzero(g) for g in (unrestricted & ~slopes, unrestricted & slopes, ~unrestricted)]
+    groups = [
+        np.flatnonzero(g) for g in (unrestricted & ~slopes, unrestricted & slopes, ~unrestricted)
+    ]
     order, plain, free = np.concatenate(groups), len(groups[0]), len(groups[0]) + len(groups[1])
     root = _root(jnp.concatenate([design[order], guess.working[None], extra]), used)
-    root *= jnp.where(jnp.diag(root) < 0, -1, 1)[:, None]  # so that units change no draw
-    whole = _inverse(root[:size, :size])
+    whole = linalg.invert_triangle(root[:size, :size])
     blocks = np.zeros((size, size), bool)
     blocks[:plain, :plain] = blocks[plain:free, plain:free] = True
     inverse = whole * blocks  # a triangle's diagonal blocks invert on their own

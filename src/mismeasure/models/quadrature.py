@@ -45,13 +45,13 @@ def weighted_nodes(
     if rule.newton_steps:
         # The integral does not depend on where the nodes lie, so neither need its gradient.
         constant = jax.lax.stop_gradient(arguments)
-        peak, width = _find_peak(lambda at: log_integrand(at, constant), rule.newton_steps, rows)
+        peak, width = find_peak(lambda at: log_integrand(at, constant), rule.newton_steps, rows)
         points = peak + width * nodes
         log_weights += jnp.log(width) + (nodes**2 - points**2) / 2
     return points, log_weights + log_integrand(points, arguments)
 
 
-def _find_peak(log_integrand: Callable[[Array], Array], steps: int, rows: int) -> tuple[Array, ...]:
+def find_peak(log_integrand: Callable[[Array], Array], steps: int, rows: int) -> tuple[Array, ...]:
     def derivative(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
         return lambda at: jax.jvp(function, (at,), (jnp.ones_like(at),))
 

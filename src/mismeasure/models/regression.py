@@ -4,12 +4,11 @@ import dataclasses
 import math
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from mismeasure.engine.base import Model, Status
-from mismeasure.engine.batching import lanes
+from mismeasure.engine.batching import map_within_memory
 from mismeasure.models import coordinates, likelihood, quadrature
 from mismeasure.models.families import Binomial, Poisson
 from mismeasure.models.preparation import Data
@@ -27,6 +26,7 @@ RUNAWAY_SPREAD = 12.0
 class Regression(Model):
     structure: Structure
     with_priors: bool = True  # else the density is the likelihood
+    with_outcome: bool = True  # else it is that of the readings alone
     fineness: int = 0
 
     @property
@@ -58,7 +58,9 @@ class Regression(Model):
         return rows * (nodes if self.structure.needs_quadrature else 2)
 
     def start(self, data: Data) -> Array:
-        return jnp.zeros(sum(map(len, coordinates.free_slots(self.structure, data.priors).values())))
+        return jnp.zeros(
+            sum(map(len, coordinates.free_slots(self.structure, data.priors).values()))
+        )
 
     def locate(self, position: Array, data: Data) -> tuple[Values, Array]:
         return coordinates.locate(self.structure, data.priors, data.frame, position)
@@ -77,7 +79,9 @@ class Regression(Model):
         return log_likelihood + self.log_prior(values, data) + log_jacobian
 
     def log_likelihood(self, values: Values, data: Data) -> Array:
-        rows = likelihood.row_log_likelihood(self.structure, self.rule, values, data.rows)
+        rows = likelihood.row_log_likelihood(
+            self.structure, self.rule, values, data.rows, self.with_outcome
+        )
         return rows.sum() + likelihood.error_log_likelihood(values, data.evidence)
 
     def log_prior(self, values: Values, data: Data) -> Array:
@@ -98,7 +102,7 @@ class Regression(Model):
             error = self.log_likelihood(values, data) - finer.log_likelihood(values, data)
             return error, self._has_run_away(values, data)
 
-        errors, runaway = jax.lax.map(examine, reported, batch_size=_divisor(reported, finer, data))
+        errors, runaway = map_within_memory(examine, reported, finer.work(data))
         status = jnp.where(jnp.ptp(errors) < QUADRATURE_TOLERANCE, Status.OK, Status.INEXACT)
         return jnp.where(runaway.any(), Status.RUNAWAY, status)
 
@@ -119,11 +123,7 @@ class Regression(Model):
         rows = data.rows.given(0.0)
         belief, _ = likelihood.believe(structure, values, rows)
         line = likelihood.line_through(structure, values, rows, belief)
-        low, high = (likelihood.predictor_along(structure, values, rows, line, at) for at in (-1, 1))
+        low, high = (
+            likelihood.predictor_along(structure, values, rows, line, at) for at in (-1, 1)
+        )
         return jnp.sum(rows.used * jnp.abs(high - low) / 2) > RUNAWAY_SPREAD * jnp.sum(rows.used)
-
-
-def _divisor(reported: Array, model: Regression, data: Data) -> int:
-    """How many to evaluate together. A remainder would be compiled a second time."""
-    most = lanes(model.work(data), 4 * len(reported))
-    return max(size for size in range(1, most + 1) if len(reported) % size == 0)

@@ -74,6 +74,17 @@ class Structure:
             sizes |= {ACCURACY: 2, PREVALENCE: len(self.prevalence.columns)}
         return {slot: size for slot, size in sizes.items() if size}
 
+    def exact(self) -> "Structure":
+        """The outcome model alone, on a design that is known."""
+        columns = tuple(Coefficient(k) for k in range(len(self.coefficients)))
+        return Structure(self.family, columns, self.levels)
+
+    def own_slope(self, term: int) -> int | None:
+        """The coefficient that is this term's whole effect, if there is one."""
+        own = [k for k, each in enumerate(self.coefficients) if each.term == term]
+        is_plain = len(own) == 1 and self.coefficients[own[0]].column is None
+        return own[0] if is_plain and not self.is_curved else None
+
     @property
     def has_curves(self) -> bool:
         return any(coefficient.curve is not None for coefficient in self.coefficients)
@@ -146,7 +157,10 @@ class Curves(NamedTuple):
         interval = jnp.clip(jnp.floor((inside - self.first) / self.step), 0, intervals - 1)
         along = inside - self.first - interval * self.step
         a, b, c, d = jnp.asarray(self.cubics)[:, :, interval.astype(int)]
-        value, slope = ((a * along + b) * along + c) * along + d, (3 * a * along + 2 * b) * along + c
+        value, slope = (
+            ((a * along + b) * along + c) * along + d,
+            (3 * a * along + 2 * b) * along + c,
+        )
         return value + slope * (latent - inside)
 
 

@@ -1,0 +1,162 @@
+"""The `mismeasure` command: arguments in, tables out. Nothing heavy is imported before it runs."""
+
+import argparse
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import platformdirs
+
+from mismeasure.errors import InputError
+
+if TYPE_CHECKING:
+    from mismeasure.results.fit import Fit
+
+BAD_INPUT, NOT_CONVERGED, INTERRUPTED = 2, 3, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    chosen = vars(_parser().parse_args(arguments))
+    command = chosen.pop("command")
+    # The cache is a global setting, so the command turns it on and the library leaves it alone.
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("mismeasure"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    with warnings.catch_warnings(action="default", category=UserWarning):
+        warnings.filterwarnings("ignore", "Error (writing|reading) persistent compilation cache")
+        warnings.showwarning = lambda message, *_, **__: print(
+            f"warning: {message}", file=sys.stderr
+        )
+        try:
+            return int(command(**chosen))
+        except (InputError, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return BAD_INPUT
+        except KeyboardInterrupt:
+            print("Interrupted.", file=sys.stderr)
+            return INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="mismeasure",
+        description="Inference from imperfect measurements.",
+        epilog="Exit status: 0 done, 2 bad input, 3 a single fit that did not converge.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Any, name: str, summary: str) -> argparse.ArgumentParser:
+        own = commands.add_parser(
+            name, help=summary, description=summary, argument_default=argparse.SUPPRESS
+        )
+        own.set_defaults(command=function)
+        return own
+
+    fit = command(_fit, "fit", "Fit a regression to a file.")
+    fit.add_argument("formula", help="such as 'y ~ me(w1, w2) + age'")
+    fit.add_argument("data", metavar="file", help="CSV, TSV, Excel, Parquet, Stata or SAS")
+    fit.add_argument("--family", help="gaussian, binomial, poisson, weibull, lognormal, ...")
+    fit.add_argument("--method", help="bayes (default), ml, naive, calibration or simex")
+    fit.add_argument("--effects", help="time (default) or hazard")
+    fit.add_argument("--exposure", metavar="FORMULA", help="the exposure model, such as '~ age'")
+    fit.add_argument(
+        "--option", dest="options", action="append", metavar="KEY=VALUE", help="such as copies=500"
+    )
+    _add_fitting_arguments(fit, "auto (default), nuts, gibbs, rwm or independence")
+
+    kinetics = command(_kinetics, "kinetics", "Fit trajectories with a detection limit to a file.")
+    kinetics.add_argument("data", metavar="file", help="a row for each test")
+    kinetics.add_argument("--value", required=True, metavar="COL", help="the readings")
+    kinetics.add_argument("--time", required=True, metavar="COL", help="numbers or dates")
+    kinetics.add_argument("--lod", required=True, type=_number_or_text, help="a number or a column")
+    kinetics.add_argument("--scale", required=True, choices=["raw", "log", "ct"])
+    kinetics.add_argument("--subject", metavar="COL", help="left out, all rows are one subject")
+    kinetics.add_argument("--covariates", metavar="FORMULA", help="such as '~ vaccinated'")
+    kinetics.add_argument("--baseline", type=float, help="the triangle's base, if not the limit")
+    kinetics.add_argument(
+        "--centre",
+        action=argparse.BooleanOptionalAction,
+        help="count time from each subject's highest reading (the default)",
+    )
+    _add_fitting_arguments(kinetics, "auto (default), gibbs or nuts")
+    return parser
+
+
+def _add_fitting_arguments(parser: argparse.ArgumentParser, samplers: str) -> None:
+    parser.add_argument(
+        "--prior",
+        dest="priors",
+        action="append",
+        metavar="KEY=VALUE",
+        help="such as 'sigma=HalfNormal(2)'; may be repeated",
+    )
+    parser.add_argument("--sampler", help=samplers)
+    parser.add_argument("--ess", type=int, help="the effective sample size to reach (1000)")
+    parser.add_argument("--draws", type=int, help="draws per chain, in place of --ess")
+    parser.add_argument("--warmup", type=int, help="iterations per chain to discard")
+    parser.add_argument("--chains", type=int, help="(4)")
+    parser.add_argument("--seed", type=int, help="(0)")
+    parser.add_argument("--format", dest="style", choices=["table", "csv", "json"], default="table")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="save the summary, plots and draws")
+    parser.add_argument("--overwrite", action="store_true", help="replace a result saved in --out")
+
+
+def _pairs(flag: str, entries: Sequence[str]) -> dict[str, str]:
+    """KEY=VALUE, split at the first '=' outside brackets, since either side may hold more."""
+    pairs = {}
+    for entry in entries:
+        splits = [(entry[:i], entry[i + 1 :]) for i, mark in enumerate(entry) if mark == "="]
+        whole = [(k, v) for k, v in splits if sum(map(k.count, "([")) == sum(map(k.count, ")]"))]
+        if not whole or whole[0][0].strip() in pairs:
+            raise InputError(f"{flag} takes KEY=VALUE, with each key once, and got {entry!r}.")
+        pairs[whole[0][0].strip()] = whole[0][1].strip()
+    return pairs
+
+
+def _option(text: str) -> Any:
+    try:
+        return json.loads(f"[{text}]" if "," in text and "[" not in text else text)
+    except ValueError:
+        return text
+
+
+def _number_or_text(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _fit(options: Sequence[str] = (), **arguments: Any) -> int:
+    from mismeasure.fitting import fit
+
+    read = {key: _option(text) for key, text in _pairs("--option", options).items()}
+    return _run_fit(fit, options=read or None, **arguments)
+
+
+def _kinetics(**arguments: Any) -> int:
+    from mismeasure.trajectories import kinetics
+
+    return _run_fit(kinetics, **arguments)
+
+
+def _run_fit(
+    fitter: Any,
+    style: str,
+    priors: Sequence[str] = (),
+    out: Path | None = None,
+    overwrite: bool = False,
+    **arguments: Any,
+) -> int:
+    from mismeasure.results import saving
+
+    if out is not None:
+        saving.refuse_to_overwrite(out, overwrite)
+    result: Fit = fitter(priors=_pairs("--prior", priors), **arguments)
+    print(saving.FORMATS[style](result).rstrip("\n"))
+    if out is not None:
+        saving.save(result, out)
+    return 0 if result.converged else NOT_CONVERGED

@@ -1,0 +1,107 @@
+"""Figures. They are made without pyplot, so they need no display and leave no state behind."""
+
+import io
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+MOST_PANELS = 24
+
+
+class _ShownInNotebooks(Figure):
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png")
+        return buffer.getvalue()
+
+
+def plain(text: object) -> str:
+    """Users' text, which Matplotlib would otherwise read as mathematics between dollar signs."""
+    return str(text).replace("$", r"\$")
+
+
+def panels(
+    count: int, columns: int = 3, size: tuple[float, float] = (3.6, 2.7)
+) -> tuple[Figure, Any]:
+    """A figure and a flat list of `count` axes."""
+    columns = min(columns, count)
+    rows = math.ceil(count / columns)
+    figure = _ShownInNotebooks(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    axes = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+    for axis in axes:
+        axis.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def single() -> tuple[Figure, Any]:
+    figure, (axis,) = panels(1, size=(6.8, 4.4))
+    return figure, axis
+
+
+def band(axis: Any, x: Any, table: pd.DataFrame, label: object, colour: str) -> None:
+    axis.fill_between(x, table["lower"], table["upper"], color=colour, alpha=0.18, linewidth=0)
+    axis.plot(x, table["estimate"], color=colour, label=plain(label))
+
+
+def traces(draws: Mapping[str, np.ndarray]) -> Figure:
+    names = list(draws)[:MOST_PANELS]
+    figure, axes = panels(2 * len(names), columns=2, size=(4.6, 1.5))
+    for name, density, trace in zip(names, axes[::2], axes[1::2], strict=True):
+        edges = np.histogram_bin_edges(draws[name], 40)
+        step = max(1, draws[name].shape[1] // 1000)
+        for chain in draws[name]:
+            density.hist(chain, edges, density=True, histtype="step")
+            trace.plot(np.arange(len(chain))[::step], chain[::step], linewidth=0.4, alpha=0.8)
+        density.set(yticks=[])
+        density.set_title(plain(name), loc="left", fontsize="medium")
+    axes[-1].set_xlabel("draw")
+    return figure
+
+
+def forest(summaries: Mapping[str, pd.DataFrame]) -> Figure:
+    """One panel for each parameter that all the summaries have, since their units differ."""
+    first, *others = summaries.values()
+    names = [name for name in first.index if all(name in each.index for each in others)][
+        :MOST_PANELS
+    ]
+    figure, axes = panels(len(names), size=(3.8, 0.9 + 0.35 * len(summaries)))
+    for name, axis in zip(names, axes, strict=True):
+        for place, summary in enumerate(summaries.values()):
+            row = summary.loc[name]
+            axis.plot([row["lower"], row["upper"]], [place, place], color=f"C{place}")
+            axis.plot(row["estimate"], place, "o", color=f"C{place}")
+        axis.set_yticks(range(len(summaries)), map(plain, summaries))
+        axis.set(title=plain(name), ylim=(len(summaries) - 0.5, -0.5))
+    return figure
+
+
+def prior_and_posterior(draws: Mapping[str, np.ndarray], priors: Mapping[str, Any]) -> Figure:
+    """`priors` maps a parameter to a function that gives its prior density on a grid."""
+    names = [name for name in draws if name in priors][:MOST_PANELS]
+    figure, axes = panels(len(names))
+    for name, axis in zip(names, axes, strict=True):
+        low, high = np.quantile(draws[name], [0.001, 0.999])
+        grid = np.linspace(low - (high - low), high + (high - low), 300)
+        axis.hist(draws[name].ravel(), 40, (low, high), density=True, alpha=0.6, label="posterior")
+        axis.plot(grid, priors[name](grid), color="C1", label="prior")
+        axis.set(title=plain(name), yticks=[])
+    axes[0].legend(frameon=False)
+    return figure
+
+
+def extrapolation(
+    names: list[str], zeta: np.ndarray, means: np.ndarray, curve: np.ndarray
+) -> Figure:
+    figure, axes = panels(min(len(names), MOST_PANELS))
+    for k, axis in enumerate(axes):
+        axis.plot(np.linspace(-1, zeta[-1], len(curve)), curve[:, k], color="0.5")
+        axis.plot(zeta[1:], means[1:, k], "o", color="C0", label="with added error")
+        axis.plot(0, means[0, k], "s", color="C1", label="naive")
+        axis.plot(-1, curve[0, k], "D", color="C3", label="SIMEX")
+        axis.set(title=plain(names[k]), xlabel="ζ")
+    axes[0].legend(frameon=False)
+    return figure
