@@ -4,22 +4,26 @@ import importlib
 from typing import Any
 
 # Names load on first use, so that importing the package starts no JAX backend.
-_HOMES = {
-    "ConvergenceWarning": "errors",
-    "DataWarning": "errors",
-    "Fit": "results.fit",
-    "InputError": "errors",
-    "SimexOptions": "estimators.simex",
-    "compare": "fitting",
-    "fit": "fitting",
-    "fit_many": "fitting",
-    "kinetics": "trajectories",
-    "kinetics_many": "trajectories",
+_EXPORTS = {
+    "custom": ["Model", "sample", "sample_many"],
+    "errors": ["ConvergenceWarning", "DataWarning", "InputError"],
+    "estimators.simex": ["SimexOptions"],
+    "fitting": ["compare", "fit", "fit_many"],
+    "lifetimes": ["kaplan_meier", "life_table", "log_rank"],
+    "results.fit": ["Fit"],
+    "studies": ["load_study"],
+    "studies.calibration_check": ["sbc"],
+    "studies.study": ["Study"],
+    "trajectories": ["kinetics", "kinetics_many"],
 }
-__all__ = sorted(_HOMES)
+_SUBMODULES = ["datasets", "densities"]
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted([*_HOMES, *_SUBMODULES])
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"mismeasure.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'mismeasure' has no attribute {name!r}")
     return getattr(importlib.import_module(f"mismeasure.{_HOMES[name]}"), name)

@@ -35,7 +35,8 @@ class Outcome(NamedTuple):
     statistics: tuple[str, ...]
     summary: np.ndarray  # (group, parameter, statistic)
     status: np.ndarray  # as text
-    details: Any
+    details: Any  # what else a single fit's results need
+    draws: np.ndarray | None = None  # of objects: each group's (parameter, chain, draw), if kept
 
     def stacked(self, by: str, labels: Iterable[Any]) -> pd.DataFrame:
         return stack(by, labels, self.parameters, self.statistics, self.summary, self.status)
@@ -90,6 +91,10 @@ class Analysis:
     def columns(self) -> list[str]:
         return self.formula.columns
 
+    def keeping_draws(self) -> "Analysis":
+        run = dataclasses.replace(self.settings.run, keep_draws=True)
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, run=run))
+
     def pose(self, table: Table) -> Problem:
         return build_problem(
             self.formula, table, self.family, self.effects, self.priors, self.method_name
@@ -116,6 +121,7 @@ class Analysis:
         keys = keys_for(seed, table.labels)
         summary = np.full((len(keys), len(parameters), len(self.method.statistics)), np.nan)
         status, details = np.empty(len(keys), object), None
+        draws = np.empty(len(keys), object) if self.method is BAYES else None
         for group, fault in table.faults.items():
             status[group] = f"bad input: {fault}"
         for groups, sample in problem.batches:
@@ -124,7 +130,9 @@ class Analysis:
             )
             summary[groups], details = found.summary, found.details
             status[groups] = [str(Status(code)) for code in found.status]
-        return Outcome(parameters, self.method.statistics, summary, status, details)
+            if draws is not None:
+                draws[groups] = found.draws
+        return Outcome(parameters, self.method.statistics, summary, status, details, draws)
 
 
 def warn_of(notes: Iterable[str], depth: int = 3) -> None:

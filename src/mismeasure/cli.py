@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import platformdirs
 
 from mismeasure.errors import InputError
+from mismeasure.studies import BUILT_IN, load_study
 
 if TYPE_CHECKING:
     from mismeasure.results.fit import Fit
@@ -82,6 +83,17 @@ def _parser() -> argparse.ArgumentParser:
         help="count time from each subject's highest reading (the default)",
     )
     _add_fitting_arguments(kinetics, "auto (default), gibbs or nuts")
+
+    study = command(_study, "study", "Run a simulation study, or resume one.")
+    study.add_argument(
+        "name", metavar="NAME|FILE.py:OBJECT", help=f"built in: {', '.join(BUILT_IN)}"
+    )
+    study.add_argument("--replicates", type=int, metavar="N", help="data sets per scenario")
+    study.add_argument("--seed", type=int, help="(0)")
+    study.add_argument("--out", metavar="DIR", help="keep finished chunks and the results here")
+    study.add_argument("--shard", metavar="I/N", help="do job I of N that share --out")
+    study.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    study.add_argument("--format", dest="style", choices=["table", "csv"], default="table")
     return parser
 
 
@@ -141,6 +153,17 @@ def _kinetics(**arguments: Any) -> int:
     from mismeasure.trajectories import kinetics
 
     return _run_fit(kinetics, **arguments)
+
+
+def _study(name: str, style: str, **arguments: Any) -> int:
+    from mismeasure.results.tables import to_csv
+
+    result = load_study(name).run(**arguments)
+    if result.remaining:
+        print(f"This shard is done. Others have {result.remaining} chunks to go.", file=sys.stderr)
+    else:
+        print(to_csv(result.performance).rstrip("\n") if style == "csv" else result)
+    return 0
 
 
 def _run_fit(

@@ -48,6 +48,9 @@ class Model:
     `data`, a pytree for one data set.
     """
 
+    # How far apart to start searches and chains, if the density may have several modes.
+    dispersal = 0.0
+
     def start(self, data: Any) -> Array:
         """Coordinates at which the density is finite."""
         raise NotImplementedError

@@ -5,17 +5,19 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from tqdm import tqdm
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_COMPILING = threading.Lock()  # or two threads would each compile the same program
+_WORKER = threading.local()
+_LOOKING_UP = threading.Lock()
 
 
 def on_cpu() -> bool:
@@ -42,7 +44,7 @@ def map_within_memory(function: Callable[[Any], Any], items: Any, work: int) -> 
     return jax.lax.map(function, items, batch_size=size if size > 1 else None)
 
 
-def keys_for(seed: int, labels: Iterable[object]) -> np.ndarray:
+def keys_for(seed: int | str, labels: Iterable[object]) -> np.ndarray:
     """One random key per label, which depends on nothing but the seed and that label."""
     digests = (hashlib.blake2b(f"{seed}/{label}".encode(), digest_size=8) for label in labels)
     return np.frombuffer(b"".join(digest.digest() for digest in digests), "<u4").reshape(-1, 2)
@@ -88,9 +90,13 @@ def batched(function: Callable[..., Any], *static: Hashable, width: int) -> Call
                 index = np.minimum(np.arange(first, first + width), size - 1)
                 leaves, structure = jax.tree.flatten(batch if size == width else take(batch, index))
                 shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-                with _COMPILING:
-                    program = _compile(function, static, structure, shapes)
-                piece = program(leaves)
+                if hasattr(_WORKER, "stopping") and _WORKER.stopping.is_set():
+                    raise CancelledError
+                with _LOOKING_UP:
+                    compiling, program = _program(function, static, structure, shapes)
+                with compiling:  # or two threads would each compile it
+                    compiled = program()
+                piece = compiled(leaves)
                 pieces.append(to_host(piece) if on_cpu() else piece)
             joined = concatenate(pieces)
             return take(joined, slice(size)) if size % width else joined
@@ -99,6 +105,10 @@ def batched(function: Callable[..., Any], *static: Hashable, width: int) -> Call
 
 
 @functools.lru_cache(maxsize=256)
+def _program(*signature: Any) -> tuple[Any, Callable[[], Any]]:
+    return threading.Lock(), functools.cache(lambda: _compile(*signature))
+
+
 def _compile(function: Callable[..., Any], static: tuple, structure: Any, shapes: tuple) -> Any:
     def one(leaves: list[jax.Array]) -> Any:
         return function(*static, *jax.tree.unflatten(structure, leaves))
@@ -120,22 +130,42 @@ def workers() -> int:
 
 
 def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`function` of each item, in float64, on a thread per core. XLA and NumPy free the GIL."""
+    """`function` of each item, in float64, on a thread per core. XLA and NumPy free the GIL.
 
-    def in_float64(item: Item) -> Result:
+    After an error or Ctrl-C, the other threads stop at their next compiled call.
+    """
+    if len(items) == 1 or hasattr(_WORKER, "stopping"):  # the cores are already taken
+        with jax.enable_x64(True):
+            return [function(item) for item in items]
+    stopping = threading.Event()
+
+    def work(item: Item) -> Result:
+        _WORKER.stopping = stopping
         with jax.enable_x64(True):
             return function(item)
 
-    if len(items) == 1:
-        return [in_float64(items[0])]
     pool = ThreadPoolExecutor(workers())
     try:
-        return list(pool.map(in_float64, items))
+        return list(pool.map(work, items))
     finally:
+        stopping.set()
         pool.shutdown(cancel_futures=True)
+
+
+def progress(total: int | None, unit: str) -> tqdm:
+    """A bar that shows on a terminal once the work has lasted a while, and never in a pipe."""
+    nested = hasattr(_WORKER, "stopping")
+    return tqdm(total=total, unit=f" {unit}", delay=2, leave=False, disable=nested or None)
 
 
 def in_chunks(function: Callable[..., Any], size: int, *batch: Any) -> Any:
     """`function` of each run of `size` data sets, in parallel, joined again."""
-    chunks = [slice(first, first + size) for first in range(0, batch_size(batch), size)]
-    return concatenate(in_parallel(lambda chunk: function(*take(batch, chunk)), chunks))
+    total = batch_size(batch)
+    with progress(total, "data sets") as bar:
+
+        def run(first: int) -> Any:
+            result = function(*take(batch, slice(first, first + size)))
+            bar.update(min(size, total - first))
+            return result
+
+        return concatenate(in_parallel(run, range(0, total, size)))

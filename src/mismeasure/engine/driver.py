@@ -145,7 +145,8 @@ class _Attempt:
             state, block = self._call(self.sampler.advance, self.model)(data, state)
             blocks.append(block)
             if len(blocks) == 1 and not self.run.draws:
-                efficiency = _reduce(diagnostics.rough_efficiency, block.draws).min(axis=1)
+                efficiency = _reduce(diagnostics.rough_efficiency, block.draws)
+                efficiency = np.fmin.reduce(efficiency, axis=1)
                 due = self._blocks_needed(1, 0.8 * efficiency * self.block_size, at_least=1)
             ready = np.flatnonzero(due <= len(blocks))
             if not ready.size:
@@ -153,7 +154,7 @@ class _Attempt:
             whole = concatenate([take(block, ready) for block in blocks], axis=-1)
             whole = take(whole, (..., slice(self.run.draws)))
             summary = _reduce(diagnostics.summarise, whole.draws)
-            ess, mixed = summary[..., _ESS].min(axis=1), self._mixed(summary)
+            ess, mixed = np.fmin.reduce(summary[..., _ESS], axis=1), self._mixed(summary)
             due[ready] = self._blocks_needed(len(blocks), ess, at_least=1.2 * len(blocks))
             ended = mixed | (len(blocks) >= self.most_blocks)
             if ended.any():
@@ -199,7 +200,11 @@ class _Attempt:
 
     def _mixed(self, summary: np.ndarray) -> np.ndarray:
         ess = min(LEAST_ESS, self.run.ess) if self.run.draws else self.run.ess
-        return ((summary[..., _ESS] >= ess) & (summary[..., _RHAT] <= MOST_RHAT)).all(axis=1)
+        mixed = (summary[..., _ESS] >= ess) & (summary[..., _RHAT] <= MOST_RHAT)
+        constant = summary[..., 1] <= 1e-14 * np.abs(
+            summary[..., 0]
+        )  # as a correlation's diagonal is
+        return (mixed | constant).all(axis=1) & ~constant.all(axis=1)
 
     def _record(
         self,

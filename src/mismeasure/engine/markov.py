@@ -67,6 +67,14 @@ def start(
     key, scattering = jax.random.split(key)
     size = len(mode.position)
     scatter = _coloured(jax.random.normal(scattering, (chains, 1, size)), mode.root)
+    if model.dispersal and mode.root.ndim == 1:
+        # In opposite pairs, so that chains reach the modes on either side, and R-hat shows them.
+        pairs = jax.random.normal(scattering, ((chains + 1) // 2, 1, size)) * model.dispersal
+        scatter = jnp.concatenate([pairs, -pairs])[:chains]
+        heights = jax.lax.map(
+            lambda shift: model.log_density(mode.position + shift[0], data), scatter
+        )
+        scatter *= jnp.isfinite(heights)[:, None, None]
     return State(
         key=key,
         shape=Shape.at(mode) if mode.root.ndim == 2 else Spread.at(mode),
@@ -142,3 +150,4 @@ CAUTIOUS_COLD_NUTS = dataclasses.replace(CAUTIOUS_NUTS, from_mode=False, warmup_
 RANDOM_WALK = Sampler(
     "rwm", start, _advance_rwm, adapt, tuning=0.25, warmup_blocks=5, draws_per_ess=150, thinning=10
 )
+COLD_RANDOM_WALK = dataclasses.replace(RANDOM_WALK, from_mode=False, warmup_blocks=10)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -32,11 +33,31 @@ def find_mode(model: Model, data: Any) -> tuple[Mode, Array]:
     def loss(position: Array) -> Array:
         return -model.log_density(position, data)
 
-    mode = minimise(loss, lambda at: _derivatives(loss, at, model.work(data)), model.start(data))
+    def search(start: Array) -> Mode:
+        return minimise(loss, lambda at: _derivatives(loss, at, model.work(data)), start)
+
+    start = model.start(data)
+    if model.dispersal:
+        shifts = np.random.default_rng(0).uniform(-2, 2, (2, len(start))) * model.dispersal
+        mode = _only_mode(jax.lax.map(search, start + np.vstack([0 * shifts[0], shifts, -shifts])))
+    else:
+        mode = search(start)
     reach = 2 * (mode.root / jnp.linalg.norm(mode.root, axis=1, keepdims=True)) @ mode.root.T
     reach /= jnp.maximum(1, jnp.abs(reach).max(axis=1, keepdims=True) / LONGEST_STEP)
     probes = mode.position + jnp.concatenate([reach, -reach])
     return mode, jax.vmap(lambda position: model.report(position, data))(probes)
+
+
+def _only_mode(found: Mode) -> Mode:
+    """The best of several searches, unless another reached a different peak that matters."""
+    height = jnp.where(found.converged, found.log_density, -jnp.inf)
+    best = jax.tree.map(lambda each: each[jnp.argmax(height)], found)
+    apart = jnp.abs(found.position - best.position) > jnp.linalg.norm(best.root, axis=1)
+    rival = jnp.any(apart.any(axis=1) & (height > best.log_density - 15))
+    status = jnp.where(best.converged & ~rival, Status.OK, Status.NO_MODE)
+    return best._replace(
+        status=jnp.where(found.status[0] == Status.NOT_FINITE, Status.NOT_FINITE, status)
+    )
 
 
 def stay_at_start(model: Model, data: Any) -> tuple[Mode, Array]:

@@ -28,6 +28,7 @@ class Estimates(NamedTuple):
     summary: np.ndarray  # (data set, parameter, statistic)
     status: np.ndarray
     details: Any = None  # what else a single fit's results need
+    draws: np.ndarray | None = None
 
 
 class Method(NamedTuple):

@@ -38,7 +38,9 @@ def estimate(
         model = gibbs.LatentRegression(structure)
     data = over_rows(prepare, structure, run=settings.run, sample=sample)(sample)
     posterior = driver.sample(model, data, keys, SAMPLERS[settings.sampler], settings.run)
-    return Estimates(posterior.summary, posterior.status, (take(posterior, 0), take(data, 0)))
+    return Estimates(
+        posterior.summary, posterior.status, (take(posterior, 0), take(data, 0)), posterior.draws
+    )
 
 
 BAYES = Method("Bayes", estimate, diagnostics.STATISTICS)

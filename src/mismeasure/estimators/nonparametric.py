@@ -1,55 +1,51 @@
-"""Survival with no model: the product-limit estimate and the actuarial life table."""
+"""Survival with no model: Kaplan–Meier, the log-rank test and the actuarial life table.
+
+The first two are statsmodels', which unlike SciPy's take delayed entry and several groups.
+"""
+
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
 
-def _survival(at_risk: np.ndarray, events: np.ndarray) -> dict[str, np.ndarray]:
-    """Π(1 − d/n), with Greenwood's variance S²·Σ d/(n(n − d)) and a 95% interval on log S."""
+def _with_bounds(survival: np.ndarray, sd: np.ndarray) -> dict[str, np.ndarray]:
+    """A 95% interval on log S, as R's survfit gives."""
     with np.errstate(divide="ignore", invalid="ignore"):
-        survival = np.cumprod(1 - np.where(events > 0, events / at_risk, 0))
-        relative = np.sqrt(
-            np.cumsum(np.where(events > 0, events / (at_risk * (at_risk - events)), 0))
-        )
-        factor = np.exp(ndtri(0.975) * relative)
-        lower, upper = survival / factor + 0 * relative, np.minimum(survival * factor, 1)
-        return {"survival": survival, "sd": survival * relative, "lower": lower, "upper": upper}
+        factor = np.exp(ndtri(0.975) * sd / survival)
+    return {
+        "survival": survival,
+        "sd": sd,
+        "lower": survival / factor,
+        "upper": np.minimum(survival * factor, 1),
+    }
 
 
-def risk_sets(times: np.ndarray, exit_: np.ndarray, event: np.ndarray, entry: np.ndarray) -> tuple:
-    """At each of `times`: how many have entered and not left, have the event, and are censored."""
-
-    def at(values: np.ndarray) -> np.ndarray:
-        return np.bincount(np.searchsorted(times, values), minlength=len(times))
-
-    at_risk = np.searchsorted(np.sort(entry), times) - np.searchsorted(np.sort(exit_), times)
-    return at_risk, at(exit_[event]), at(exit_[~event])
+def _entry(exit_: np.ndarray, entry: np.ndarray) -> Any:
+    """A row is at risk after its entry, not at it, so each entry moves to just before the next exit."""
+    times = np.unique(exit_)
+    edges = np.append(times[0] - 1, (times[1:] + times[:-1]) / 2)
+    return edges[np.searchsorted(times, entry, side="right")]
 
 
 def product_limit(exit_: np.ndarray, event: np.ndarray, entry: np.ndarray) -> pd.DataFrame:
-    """Kaplan–Meier. SciPy's has no delayed entry, so the tests compare the two without it."""
-    times = np.unique(exit_)
-    at_risk, events, censored = risk_sets(times, exit_, event, entry)
-    counts = {"time": times, "at_risk": at_risk, "events": events, "censored": censored}
-    return pd.DataFrame(counts | _survival(at_risk, events))
+    """A row for each time with an event, with Greenwood's standard error."""
+    from statsmodels.duration.survfunc import SurvfuncRight
+
+    with np.errstate(divide="ignore", invalid="ignore"):
+        curve = SurvfuncRight(exit_, event.astype(float), entry=_entry(exit_, entry))
+    counts = {"at_risk": curve.n_risk.astype(int), "events": curve.n_events.astype(int)}
+    survival = np.where(np.cumsum(curve.n_risk == curve.n_events) > 0, 0, curve.surv_prob)
+    sd = np.where(survival > 0, curve.surv_prob_se, np.nan)
+    return pd.DataFrame({"time": curve.surv_times} | counts | _with_bounds(survival, sd))
 
 
 def log_rank(exit_: np.ndarray, event: np.ndarray, entry: np.ndarray, group: np.ndarray) -> tuple:
-    """χ², its degrees of freedom, and each group's observed and expected events."""
-    times = np.unique(exit_)
-    own = [group == each for each in range(group.max() + 1)]
-    at_risk, events, _ = np.stack(
-        [risk_sets(times, exit_[i], event[i], entry[i]) for i in own], axis=1
-    )
-    total, deaths = at_risk.sum(axis=0), events.sum(axis=0)
-    share = at_risk / total
-    weight = deaths * (total - deaths) / np.maximum(total - 1, 1)
-    covariance = np.diag(share @ weight) - (share * weight) @ share.T
-    observed, expected = events.sum(axis=1), share @ deaths
-    inverse = np.linalg.pinv(covariance, 1e-10, hermitian=True)
-    df = round(np.trace(inverse @ covariance))
-    return (observed - expected) @ inverse @ (observed - expected), df, observed, expected
+    """χ² and its p-value."""
+    from statsmodels.duration.survfunc import survdiff
+
+    return survdiff(exit_, event.astype(float), group, entry=_entry(exit_, entry))
 
 
 def actuarial(
@@ -58,9 +54,15 @@ def actuarial(
     """Deaths and withdrawals fall, on average, in the middle of their interval."""
     alive = entering - np.cumsum(deaths + withdrawn) + deaths + withdrawn
     at_risk = alive - withdrawn / 2
-    table = {"start": edges[:-1], "end": edges[1:], "entering": alive, "deaths": deaths}
-    table |= {"withdrawn": withdrawn, "at_risk": at_risk} | _survival(at_risk, deaths)
-    levels = np.append(1, table["survival"])
+    with np.errstate(divide="ignore", invalid="ignore"):
+        chance = np.where(deaths > 0, deaths / at_risk, 0)
+        survival = np.cumprod(1 - chance)
+        sd = survival * np.sqrt(np.cumsum(np.where(deaths > 0, chance / (at_risk - deaths), 0)))
+    area = np.cumsum(np.diff(edges) * (survival + np.append(1, survival[:-1])) / 2)
+    counts = {"entering": alive, "deaths": deaths, "withdrawn": withdrawn, "at_risk": at_risk}
     return pd.DataFrame(
-        table | {"mean": np.cumsum(np.diff(edges) * (levels[1:] + levels[:-1]) / 2)}
+        {"start": edges[:-1], "end": edges[1:]}
+        | counts
+        | _with_bounds(survival, sd)
+        | {"mean": area}
     )
