@@ -102,11 +102,7 @@ class Analysis:
 
     def notes(self, problem: Problem) -> list[str]:
         """What the user should know was left out."""
-        total = len(problem.table)
-        notes = [
-            f"Dropped {count:,} of {total:,} rows {why}." for why, count in problem.dropped.items()
-        ]
-        notes += eventless_groups(problem, self.method is BAYES)
+        notes = problem.notes + eventless_groups(problem, self.method is BAYES)
         unused = self.priors.keys() - only_fixed(self.priors).keys()
         if unused and self.method is not BAYES:
             notes.append(

@@ -11,6 +11,7 @@ from mismeasure.errors import InputError
 from mismeasure.estimators import nonparametric
 from mismeasure.inputs.design import read_covariates
 from mismeasure.inputs.formula import parse_formula
+from mismeasure.inputs.problem import describe_dropped
 from mismeasure.inputs.responses import choose_family, read_response, says_nothing
 from mismeasure.inputs.table import MOST_LEVELS, Table
 
@@ -45,19 +46,9 @@ def _read_times(text: str, data: Any) -> _Times:
     )
     groups = read_covariates(table, formula.covariates, formula.factors.values())
     missing = np.isnan(response.lower) | groups.isna().any(axis=1).to_numpy(bool)
-    dropped = {
-        "for missing values": missing,
-        "for having no time at risk": says_nothing(response) & ~missing,
-    }
-    warn_of(
-        (
-            f"Dropped {rows.sum():,} of {len(table):,} rows {why}."
-            for why, rows in dropped.items()
-            if rows.any()
-        ),
-        4,
-    )
-    used = ~np.any(list(dropped.values()), axis=0)
+    empty = says_nothing(response)
+    warn_of(describe_dropped(missing, " or ".join(formula.columns), empty, False), depth=4)
+    used = ~missing & ~empty
     if not used.any():
         raise InputError("No row is complete.")
     group, labels = np.zeros(used.sum(), int), ["all"]

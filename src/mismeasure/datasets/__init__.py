@@ -1,7 +1,7 @@
 """Four small published tables of censored times, as tabulated by Vidakovic (2011), chapter 18.
 
-In each, `event` is 1 where the event was seen at `time` and 0 where the time is censored. The
-source is in the frame's `.attrs["credit"]`.
+In each, `event` (for clematis, `visited`) is 1 where the event was seen and 0 where the time is
+censored. The source is in the frame's `.attrs["credit"]`.
 """
 
 from importlib import resources

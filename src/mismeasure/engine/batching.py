@@ -75,12 +75,14 @@ def to_host(tree: Any) -> Any:
     return jax.tree.map(np.asarray, tree)
 
 
-def batched(function: Callable[..., Any], *static: Hashable, width: int) -> Callable[..., Any]:
+def batched(
+    function: Callable[..., Any], *static: Hashable, width: int, light: bool = False
+) -> Callable[..., Any]:
     """Compile `function(*static, *one data set)`, and apply it to `width` data sets at a time.
 
     The last call is padded. XLA's rounding depends on shapes, so a fixed width keeps a data
     set's result independent of its neighbours. Results are NumPy arrays on a CPU, and stay on
-    the device elsewhere.
+    the device elsewhere. `light` work is not worth the time that optimising its code would take.
     """
 
     def call(*batch: Any) -> Any:
@@ -93,7 +95,7 @@ def batched(function: Callable[..., Any], *static: Hashable, width: int) -> Call
                 if hasattr(_WORKER, "stopping") and _WORKER.stopping.is_set():
                     raise CancelledError
                 with _LOOKING_UP:
-                    compiling, program = _program(function, static, structure, shapes)
+                    compiling, program = _program(function, static, structure, shapes, light)
                 with compiling:  # or two threads would each compile it
                     compiled = program()
                 piece = compiled(leaves)
@@ -109,7 +111,9 @@ def _program(*signature: Any) -> tuple[Any, Callable[[], Any]]:
     return threading.Lock(), functools.cache(lambda: _compile(*signature))
 
 
-def _compile(function: Callable[..., Any], static: tuple, structure: Any, shapes: tuple) -> Any:
+def _compile(
+    function: Callable[..., Any], static: tuple, structure: Any, shapes: tuple, light: bool
+) -> Any:
     def one(leaves: list[jax.Array]) -> Any:
         return function(*static, *jax.tree.unflatten(structure, leaves))
 
@@ -119,7 +123,24 @@ def _compile(function: Callable[..., Any], static: tuple, structure: Any, shapes
 
     mapped = alone if shapes[0][0][0] == 1 else jax.vmap(one)
     arguments = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in shapes]
-    return jax.jit(mapped).lower(arguments).compile()
+    # On these programs, level 1 compiles in 60% of the default's time and runs as fast, and level
+    # 0 in 35%. The YNNPACK library suits large matrices, and halves the speed of small ones.
+    options = {
+        "xla_backend_optimization_level": int(not light),
+        "xla_cpu_experimental_ynn_fusion_type": "",
+    }
+    known = {name: value for name, value in options.items() if on_cpu() and _is_option(name, value)}
+    return jax.jit(mapped).lower(arguments).compile(compiler_options=known)
+
+
+@functools.cache
+def _is_option(name: str, value: Any) -> bool:
+    """XLA's options come and go between releases."""
+    try:
+        jax.jit(lambda: None).lower().compile(compiler_options={name: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def workers() -> int:

@@ -32,7 +32,9 @@ def summarise(draws: Any) -> Any:
     _, folded = _rank_normalise(xp.abs(pooled - median[..., None]))
     mean, sd = pooled.mean(-1), pooled.std(-1, ddof=1)
     mcse = sd / xp.sqrt(_ess(split((pooled - mean[..., None]) / sd[..., None])))
-    ess_tail = xp.minimum(*(_ess(split(pooled <= edge[..., None])) for edge in (low, high)))
+    ess_tail = xp.minimum(
+        _ess(split(pooled <= low[..., None])), _ess(split(pooled >= high[..., None]))
+    )
     rhat = xp.maximum(_rhat(split(scores)), _rhat(split(folded)))
     return xp.stack([mean, sd, lower, upper, median, mcse, _ess(split(scores)), ess_tail, rhat], -1)
 

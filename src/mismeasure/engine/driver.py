@@ -26,6 +26,7 @@ MOST_RHAT = 1.01
 LEAST_ESS = 400  # for a run of fixed length to count as converged
 MOST_PARETO_K = 0.7
 MOST_DIVERGENT_SHARE = 0.001
+LIGHT_WORK = 1000
 _ESS, _RHAT = map(diagnostics.STATISTICS.index, ("ess_bulk", "rhat"))
 _NEEDS_FINER_MODEL = (Status.INEXACT, Status.NO_MODE)
 _NEEDS_STURDIER_SAMPLER = (Status.NOT_MIXED, Status.DIVERGENT, Status.HEAVY_TAILS)
@@ -124,7 +125,8 @@ class _Attempt:
         return self.width * min(4, math.ceil(data_sets / self.width / workers()))
 
     def _call(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
-        return batched(function, *static, width=self.width)
+        once = self.work < LIGHT_WORK and function is not self.sampler.advance
+        return batched(function, *static, width=self.width, light=once and self.width == 1)
 
     def __call__(self, data: Any, keys: np.ndarray) -> Posterior:
         locate = find_mode if self.sampler.from_mode else stay_at_start

@@ -1,5 +1,6 @@
 """Find a density's mode, and the Gaussian that matches its curvature there."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,8 +16,12 @@ from mismeasure.engine.batching import map_within_memory
 
 MOST_STEPS = 60
 LONGEST_STEP = 3.0
-TOLERANCE = 1e-6
 FLAT_SD = 20.0  # coordinates are of size 1, so a density this wide has levelled off
+MOST_FOR_DIFFERENCES = 16
+
+Loss = Callable[[Array], Array]
+# From a position and the last root, to the value, gradient and Hessian.
+Derivatives = Callable[[Array, Array], tuple[Array, ...]]
 
 
 class Mode(NamedTuple):
@@ -27,21 +32,25 @@ class Mode(NamedTuple):
     status: Array  # OK even when not converged, as at a kink, since a sampler may still start here
 
 
-def find_mode(model: Model, data: Any) -> tuple[Mode, Array]:
-    """The mode, and the model's parameters where each coordinate is 2 SDs either side of it."""
+def find_mode(model: Model, data: Any, exact: bool = False) -> tuple[Mode, Array]:
+    """The mode, and the model's parameters where each coordinate is 2 SDs either side of it.
+
+    Unless it must be `exact`, a small model's derivatives are finite differences. They cost about
+    as much to run, and a quarter as much to compile.
+    """
+    start, work = model.start(data), model.work(data)
 
     def loss(position: Array) -> Array:
         return -model.log_density(position, data)
 
-    def search(start: Array) -> Mode:
-        return minimise(loss, lambda at: _derivatives(loss, at, model.work(data)), start)
-
-    start = model.start(data)
     if model.dispersal:
         shifts = np.random.default_rng(0).uniform(-2, 2, (2, len(start))) * model.dispersal
-        mode = _only_mode(jax.lax.map(search, start + np.vstack([0 * shifts[0], shifts, -shifts])))
+        starts = start + np.vstack([0 * shifts[0], shifts, -shifts])
+        mode = _only_mode(jax.lax.map(lambda at: minimise(loss, _autodiff(loss, work), at), starts))
+    elif exact or len(start) > MOST_FOR_DIFFERENCES:
+        mode = minimise(loss, _autodiff(loss, work), start)
     else:
-        mode = search(start)
+        mode = minimise(loss, _differences(loss, work), start, tolerance=5e-4)
     reach = 2 * (mode.root / jnp.linalg.norm(mode.root, axis=1, keepdims=True)) @ mode.root.T
     reach /= jnp.maximum(1, jnp.abs(reach).max(axis=1, keepdims=True) / LONGEST_STEP)
     probes = mode.position + jnp.concatenate([reach, -reach])
@@ -55,9 +64,8 @@ def _only_mode(found: Mode) -> Mode:
     apart = jnp.abs(found.position - best.position) > jnp.linalg.norm(best.root, axis=1)
     rival = jnp.any(apart.any(axis=1) & (height > best.log_density - 15))
     status = jnp.where(best.converged & ~rival, Status.OK, Status.NO_MODE)
-    return best._replace(
-        status=jnp.where(found.status[0] == Status.NOT_FINITE, Status.NOT_FINITE, status)
-    )
+    never_finite = found.status[0] == Status.NOT_FINITE
+    return best._replace(status=jnp.where(never_finite, Status.NOT_FINITE, status))
 
 
 def stay_at_start(model: Model, data: Any) -> tuple[Mode, Array]:
@@ -73,10 +81,8 @@ def audit(model: Model, reported: Array, data: Any) -> Array:
     return jnp.asarray(model.audit(reported, data))
 
 
-def minimise(
-    loss: Callable[[Array], Array], derivatives: Callable[[Array], tuple[Array, ...]], start: Array
-) -> Mode:
-    """Newton's method with Optax's line search. `derivatives` gives value, gradient and Hessian.
+def minimise(loss: Loss, derivatives: Derivatives, start: Array, tolerance: float = 1e-6) -> Mode:
+    """Newton's method with Optax's line search.
 
     It stops on the size of the step, not of the gain: under separation the gain vanishes while
     the steps go on for ever.
@@ -85,11 +91,12 @@ def minimise(
     line_search = optax.scale_by_backtracking_linesearch(30, decrease_factor=0.5, atol=1e-4)
 
     def step(carry: tuple[Mode, Array, Array]) -> tuple[Mode, Array, Array]:
-        _, position, count = carry
-        value, gradient, hessian = derivatives(position)
+        last, position, count = carry
+        value, gradient, hessian = derivatives(position, last.root)
         root, curved = _inverse_root(hessian)
-        move = -root @ (root.T @ gradient)
-        length = jnp.max(jnp.abs(move))
+        white = root.T @ gradient
+        move = -root @ white
+        length, widest = jnp.max(jnp.abs(move)), jnp.max(jnp.linalg.norm(root, axis=1))
         move, _ = line_search.update(
             move * jnp.minimum(1, LONGEST_STEP / length),
             line_search.init(position),
@@ -98,9 +105,10 @@ def minimise(
             grad=gradient,
             value_fn=loss,
         )
-        converged = curved & (length < TOLERANCE)
-        bounded = converged | (jnp.max(jnp.linalg.norm(root, axis=1)) < FLAT_SD)
-        status = jnp.where(bounded, Status.OK, Status.NO_MODE)
+        converged = (
+            curved & (length < tolerance) & (white @ white < 0.01) & (widest < 1 / tolerance)
+        )
+        status = jnp.where(converged | (widest < FLAT_SD), Status.OK, Status.NO_MODE)
         status = jnp.where(jnp.isfinite(value) | (count > 0), status, Status.NOT_FINITE)
         return Mode(position, root, -value, converged, status), position + move, count + 1
 
@@ -108,18 +116,38 @@ def minimise(
         mode, position, count = carry
         return ~mode.converged & (count < MOST_STEPS) & jnp.isfinite(position).all()
 
-    nothing = Mode(start, jnp.eye(len(start)), jnp.zeros(()), jnp.array(False), jnp.array(0))
+    nothing = Mode(start, 0.1 * jnp.eye(len(start)), jnp.zeros(()), jnp.array(False), jnp.array(0))
     return jax.lax.while_loop(unfinished, step, (nothing, start, jnp.array(0)))[0]
 
 
-def _derivatives(loss: Callable[[Array], Array], position: Array, work: int) -> tuple[Array, ...]:
-    """Value, gradient and Hessian, the last a few columns at a time to bound memory."""
-    (value, gradient), along = jax.linearize(jax.value_and_grad(loss), position)
-    return (
-        value,
-        gradient,
-        map_within_memory(lambda way: along(way)[1], jnp.eye(len(position)), work),
-    )
+def _autodiff(loss: Loss, work: int) -> Derivatives:
+    def derivatives(position: Array, _: Array) -> tuple[Array, ...]:
+        (value, gradient), along = jax.linearize(jax.value_and_grad(loss), position)
+        hessian = map_within_memory(lambda way: along(way)[1], jnp.eye(len(position)), work)
+        return value, gradient, hessian
+
+    return derivatives
+
+
+def _differences(loss: Loss, work: int) -> Derivatives:
+    """Central differences along the axes of the last root, where the loss is nearly round."""
+
+    def derivatives(position: Array, root: Array) -> tuple[Array, ...]:
+        size = len(position)
+        axes = root * jnp.minimum(0.02, 0.02 / jnp.abs(root).max(axis=0))
+        first, second = np.array([*itertools.combinations_with_replacement(range(size), 2)]).T
+        ways = np.maximum(np.eye(size)[first], np.eye(size)[second])
+        points = position + np.vstack([np.zeros(size), ways, -ways]) @ axes.T
+        values = map_within_memory(loss, points, work)
+        ahead, behind = (values[1:] - values[0]).reshape(2, -1)
+        place = np.zeros((size, size), int)
+        place[first, second] = place[second, first] = np.arange(len(ways))
+        bends, own = (ahead + behind)[place], (ahead + behind)[np.diag(place)]
+        hessian = jnp.where(np.eye(size, dtype=bool), bends, (bends - own - own[:, None]) / 2)
+        back = linalg.inverse(axes)
+        return values[0], (ahead - behind)[np.diag(place)] @ back / 2, back.T @ hessian @ back
+
+    return derivatives
 
 
 def _inverse_root(hessian: Array) -> tuple[Array, Array]:

@@ -18,7 +18,7 @@ from mismeasure.models.structure import Structure
 
 def at_mode(model: Regression, data: Data) -> tuple[wald.Point, Mode]:
     """The estimate, with the delta method's covariance."""
-    mode, probes = find_mode(model, data)
+    mode, probes = find_mode(model, data, exact=True)
     estimate, along = jax.linearize(lambda position: model.report(position, data), mode.position)
     root = jax.vmap(along, in_axes=1, out_axes=1)(mode.root)
     status = jnp.where(mode.converged, model.audit(probes, data), Status.NO_MODE)

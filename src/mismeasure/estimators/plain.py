@@ -103,7 +103,7 @@ class Refitter(NamedTuple):
         def loss(position: Array) -> Array:
             return self._row_losses(*self._inputs(white, position)).sum()
 
-        def derivatives(position: Array) -> tuple[Array, ...]:
+        def derivatives(position: Array, _: Array) -> tuple[Array, ...]:
             # Two inputs a row, so this costs far less than differentiating by each coordinate.
             inputs, bases = self._inputs(white, position), list(enumerate(self._bases(white)))
             blocks = [

@@ -43,7 +43,7 @@ class Problem:
     positions: np.ndarray  # of the table's rows that are kept, in the order of `whole`
     whole: Sample  # all the groups' rows together, unpadded
     covariates: pd.DataFrame  # of the rows used
-    dropped: dict[str, int]  # rows, by cause
+    notes: list[str]  # on the rows that were left out
     batches: list[Batch]
 
     def parameters(self, roles: Collection[str] | None = None) -> list[str]:
@@ -82,11 +82,8 @@ def build_problem(
     if binary:
         compared.append(~np.isnan(binary[0] + binary[1]))
     kept = used | (np.any(compared, axis=0) & (method != "naive") & ~table.faulty)
-    lacking = ", ".join(name for name, gap in gaps.items() if (gap & ~kept).any())
-    dropped = {
-        f"for missing values in {lacking}": int(np.sum(incomplete & ~kept & ~table.faulty)),
-        "for having no time at risk": int(np.sum(empty & ~incomplete & ~kept)),
-    }
+    lacking = ", ".join(name for name, gap in gaps.items() if (gap & ~table.faulty).any())
+    notes = describe_dropped(incomplete & ~table.faulty, lacking, empty, kept)
     if not used.any():
         first = next(iter(table.faults.values()), f"Every row has a missing value, in {lacking}.")
         raise InputError(first if lacking or table.faults else "No row has any time at risk.")
@@ -124,8 +121,30 @@ def build_problem(
         sound = ~np.isin(batch.groups, list(table.faults))
         if sound.any():
             batches.append(batch if sound.all() else take(batch, sound))
-    dropped = {cause: count for cause, count in dropped.items() if count}
-    return Problem(table, layout, names, read, positions, whole, complete, dropped, batches)
+    return Problem(table, layout, names, read, positions, whole, complete, notes, batches)
+
+
+def describe_dropped(
+    incomplete: np.ndarray, lacking: str, empty: np.ndarray, kept: Any
+) -> list[str]:
+    """`kept` marks the rows that still validate readings."""
+    notes, total = [], len(incomplete)
+    missing, validating = incomplete.sum(), np.sum(incomplete & kept)
+    if missing and not validating:
+        notes.append(f"Dropped {missing:,} of {total:,} rows for missing values in {lacking}.")
+    elif missing:
+        fate = (
+            "they"
+            if missing == validating
+            else f"{missing - validating:,} were dropped, and {validating:,}"
+        )
+        notes.append(
+            f"{missing:,} of {total:,} rows have missing values in {lacking}: {fate} serve only to "
+            "validate readings."
+        )
+    if count := np.sum(empty & ~incomplete):
+        notes.append(f"Dropped {count:,} of {total:,} rows for having no time at risk.")
+    return notes
 
 
 def _best_guesses(

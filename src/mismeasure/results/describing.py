@@ -64,8 +64,6 @@ def describe_rows(problem: Problem) -> list[str]:
         reading, truth, _ = rows.misclassified
         counts = {"validated": ~np.isnan(truth), "with no reading": np.isnan(reading)}
         lines.append(f"{binary.name}: misclassified{_listed(counts, used, '; rows')}.")
-    if external := np.sum(~used):
-        lines.append(f"{external:,} more rows are incomplete, and serve only to validate readings.")
     return lines
 
 

@@ -86,7 +86,9 @@ def prior_and_posterior(draws: Mapping[str, np.ndarray], priors: Mapping[str, An
     for name, axis in zip(names, axes, strict=True):
         low, high = np.quantile(draws[name], [0.001, 0.999])
         grid = np.linspace(low - (high - low), high + (high - low), 300)
-        axis.hist(draws[name].ravel(), 40, (low, high), density=True, alpha=0.6, label="posterior")
+        axis.hist(
+            draws[name].ravel(), 40, range=(low, high), density=True, alpha=0.6, label="posterior"
+        )
         axis.plot(grid, priors[name](grid), color="C1", label="prior")
         axis.set(title=plain(name), yticks=[])
     axes[0].legend(frameon=False)

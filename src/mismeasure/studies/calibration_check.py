@@ -62,7 +62,9 @@ class CalibrationCheck:
         figure, axes = plots.panels(len(names))
         for name, axis in zip(names, axes, strict=True):
             axis.axhspan(*binom.interval(0.99, len(self.ranks), 1 / BINS), color="0.88")
-            axis.hist(self.ranks[name], BINS, (-0.5, DRAWS + 0.5), alpha=0.7, edgecolor="white")
+            axis.hist(
+                self.ranks[name], BINS, range=(-0.5, DRAWS + 0.5), alpha=0.7, edgecolor="white"
+            )
             axis.set(title=plots.plain(name), xlabel="rank of the truth")
         return figure
 

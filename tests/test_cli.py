@@ -1,0 +1,90 @@
+import io
+import json
+
+import pandas as pd
+import pytest
+from helpers import VALIDATED, linear_data
+
+import mismeasure as mm
+from mismeasure.cli import main
+
+
+@pytest.fixture
+def path(tmp_path):
+    linear_data().to_csv(tmp_path / "data.csv", index=False)
+    return str(tmp_path / "data.csv")
+
+
+def test_each_format_holds_the_librarys_result(path, capsys):
+    expected = mm.fit(VALIDATED, path, seed=3).summary()
+    assert main(["fit", VALIDATED, path, "--seed", "3", "--format", "csv"]) == 0
+    printed = capsys.readouterr()
+    pd.testing.assert_frame_equal(
+        pd.read_csv(io.StringIO(printed.out), index_col="parameter"), expected
+    )
+    assert printed.err == ""
+    assert main(["fit", VALIDATED, path, "--seed", "3", "--format", "json"]) == 0
+    assert (
+        json.loads(capsys.readouterr().out)["summary"][1]["estimate"]
+        == expected.loc["w", "estimate"]
+    )
+
+
+def test_exit_statuses(path, capsys):
+    assert main(["fit", "y ~ absent", path]) == 2
+    assert capsys.readouterr().err.startswith("error: The data have no column 'absent'")
+    assert main(["fit", VALIDATED, path, "--prior", "z"]) == 2
+    assert main(["study", "unheard-of"]) == 2
+    assert main(["fit", VALIDATED, path, "--draws", "20"]) == 3
+    printed = capsys.readouterr()
+    assert "warning: Do not rely" in printed.err
+    assert "FLAGGED" in printed.out
+
+
+def test_options_reach_the_method(path, capsys):
+    options = ["--option", "zeta=1,2", "--option", "extrapolant=linear"]
+    assert main(["fit", VALIDATED, path, "--method", "simex", *options, "--format", "json"]) == 0
+    expected = mm.fit(
+        VALIDATED, path, method="simex", options={"zeta": [1, 2], "extrapolant": "linear"}
+    )
+    assert (
+        json.loads(capsys.readouterr().out)["summary"][1]["estimate"]
+        == expected.summary()["estimate"]["w"]
+    )
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_out_saves_everything_and_overwrites_nothing_unasked(path, tmp_path, capsys):
+    import arviz
+
+    out = tmp_path / "result"
+    command = ["fit", VALIDATED, path, "--out", str(out)]
+    assert main(command) == 0
+    assert {"fit.txt", "plot-trace.png", "plot-regression.png", "plot-prior.png"} < {
+        p.name for p in out.iterdir()
+    }
+    summary = pd.read_csv(out / "summary.csv", index_col="parameter")
+    with arviz.from_netcdf(out / "draws.nc").posterior["w"] as draws:
+        assert float(draws.mean()) == pytest.approx(summary.loc["w", "estimate"])
+    assert main([*command, "--method", "naive"]) == 2
+    assert "--overwrite" in capsys.readouterr().err
+    assert (out / "draws.nc").exists()
+
+
+def test_a_header_cannot_become_a_spreadsheet_formula(tmp_path, capsys):
+    linear_data().rename(columns={"z": "=1+2"}).to_csv(tmp_path / "data.csv")
+    assert (
+        main(
+            [
+                "fit",
+                "y ~ `=1+2`",
+                str(tmp_path / "data.csv"),
+                "--method",
+                "naive",
+                "--format",
+                "csv",
+            ]
+        )
+        == 0
+    )
+    assert "\n'=1+2," in capsys.readouterr().out
