@@ -1,0 +1,1 @@
+"""From a laboratory's table of tests to padded cohorts and their priors."""

@@ -1,0 +1,1 @@
+"""What a fit of trajectories says, in tables, words and plots."""
