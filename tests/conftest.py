@@ -13,7 +13,7 @@ settings.load_profile("quick")
 
 @pytest.fixture(scope="session", autouse=True)
 def _compilation_cache(tmp_path_factory):
-    """Compiling is most of the suite's time, so workers and subprocesses share what they compile."""
+    """Compiling is most of the suite's time, so workers and subprocesses share the results."""
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))

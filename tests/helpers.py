@@ -49,6 +49,6 @@ def prepared(problem, compressed=True):
 def assert_same_posterior(ours, reference, sd_tolerance=0.15):
     """Means within 4 combined Monte Carlo SEs, and SDs within the tolerance."""
     ours = ours.loc[reference.index]
-    error = np.hypot(ours["mcse"], reference["mcse"] if "mcse" in reference else 0)
+    error = np.hypot(ours["mcse"], reference.get("mcse", 0))
     np.testing.assert_array_less((ours["estimate"] - reference["estimate"]).abs(), 4 * error)
     np.testing.assert_allclose(ours["sd"], reference["sd"], rtol=sd_tolerance)

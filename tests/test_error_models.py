@@ -1,4 +1,4 @@
-"""Every kind of error, with two families each, against a latent-variable model and by calibration."""
+"""Every kind of error, with two families, against a latent-variable model and by calibration."""
 
 import functools
 
@@ -15,12 +15,24 @@ import mismeasure as mm
 
 QUICK = [("limit", "gaussian"), ("calibrated", "poisson"), ("misclassified", "weibull")]
 OTHERS = [
-    ("replicates", "weibull"), ("replicates", "poisson"), ("per-row", "gaussian"), ("per-row", "binomial"),
-    ("berkson", "gaussian"), ("berkson", "binomial"), ("multiplicative", "gaussian"), ("multiplicative", "binomial"),
-    ("calibrated", "gaussian"), ("limit", "binomial"), ("interaction", "gaussian"), ("interaction", "binomial"),
-    ("square", "gaussian"), ("square", "binomial"), ("several", "gaussian"), ("several", "binomial"),
+    ("replicates", "weibull"),
+    ("replicates", "poisson"),
+    ("per-row", "gaussian"),
+    ("per-row", "binomial"),
+    ("berkson", "gaussian"),
+    ("berkson", "binomial"),
+    ("multiplicative", "gaussian"),
+    ("multiplicative", "binomial"),
+    ("calibrated", "gaussian"),
+    ("limit", "binomial"),
+    ("interaction", "gaussian"),
+    ("interaction", "binomial"),
+    ("square", "gaussian"),
+    ("square", "binomial"),
+    ("several", "gaussian"),
+    ("several", "binomial"),
     ("misclassified", "gaussian"),
-]  # fmt: skip
+]
 PAIRS = [*QUICK, *(pytest.param(*pair, marks=pytest.mark.slow) for pair in OTHERS)]
 
 

@@ -1,6 +1,7 @@
 import dataclasses
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -177,8 +178,6 @@ def test_a_folder_of_another_study_is_refused_and_left_alone(uninterrupted, chan
 
 
 def test_a_folder_in_format_version_1_opens_whole(tmp_path):
-    import shutil
-
     shutil.copytree(
         Path(__file__).parent / "stored" / "study-version-1", tmp_path, dirs_exist_ok=True
     )

@@ -103,11 +103,9 @@ class Analysis:
     def notes(self, problem: Problem) -> list[str]:
         """What the user should know was left out."""
         notes = problem.notes + eventless_groups(problem, self.method is BAYES)
-        unused = self.priors.keys() - only_fixed(self.priors).keys()
+        unused = ", ".join(sorted(self.priors.keys() - only_fixed(self.priors).keys()))
         if unused and self.method is not BAYES:
-            notes.append(
-                f"method={self.method_name!r} does not use the priors on {', '.join(sorted(unused))}."
-            )
+            notes.append(f"method={self.method_name!r} does not use the priors on {unused}.")
         return notes
 
     def solve(self, problem: Problem, seed: Any) -> Outcome:

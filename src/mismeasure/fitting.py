@@ -140,7 +140,7 @@ def compare(
     if options is not None:
         options = Analysis.of(formula, method="simex", options=options).settings.options
     for method in [one_of("method", each, METHODS) for each in methods or METHODS]:
-        own = {"priors": priors if method == "bayes" else only_fixed(priors)}
+        own: dict[str, Any] = {"priors": priors if method == "bayes" else only_fixed(priors)}
         own |= {"options": options} if method == "simex" else {}
         try:
             analysis = Analysis.of(formula, method=method, **own, **arguments, alone=True)

@@ -15,7 +15,7 @@ class Shape(NamedTuple):
     origin: Array
     basis: Array
     whitener: Array  # the inverse of the basis
-    count: Array  # effective draws seen
+    seen: Array  # effective draws
     total: Array
     total_outer: Array
 
@@ -31,7 +31,7 @@ class Shape(NamedTuple):
         standard = self.whitener @ (positions - self.origin).T
         # Earlier draws came from a worse fit, so they fade.
         return self._replace(
-            count=0.7 * self.count + weights.sum(),
+            seen=0.7 * self.seen + weights.sum(),
             total=0.7 * self.total + standard @ weights,
             total_outer=0.7 * self.total_outer + (standard * weights) @ standard.T,
         )
@@ -42,11 +42,11 @@ class Shape(NamedTuple):
         Correlations are shrunk towards the mode's by the James–Stein rule, or their noise would
         swamp a model with many parameters.
         """
-        mean = self.total / self.count
-        covariance = self.total_outer / self.count - jnp.outer(mean, mean)
+        mean = self.total / self.seen
+        covariance = self.total_outer / self.seen - jnp.outer(mean, mean)
         sd, identity = jnp.sqrt(jnp.diag(covariance)), jnp.eye(len(mean))
         correlation = covariance / jnp.outer(sd, sd) - identity
-        noise = len(mean) * (len(mean) - 1) / self.count
+        noise = len(mean) * (len(mean) - 1) / self.seen
         trust = jnp.clip(1 - noise / (jnp.sum(correlation**2) + 1e-12), 0, 0.999)
         root = sd[:, None] * linalg.cholesky(identity + trust * correlation)
         return self.origin + self.basis @ mean, self.basis @ root

@@ -125,7 +125,7 @@ def _compile(
     arguments = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in shapes]
     # On these programs, level 1 compiles in 60% of the default's time and runs as fast, and level
     # 0 in 35%. The YNNPACK library suits large matrices, and halves the speed of small ones.
-    options = {
+    options: dict[str, Any] = {
         "xla_backend_optimization_level": int(not light),
         "xla_cpu_experimental_ynn_fusion_type": "",
     }

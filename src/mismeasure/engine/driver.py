@@ -25,6 +25,7 @@ from mismeasure.engine.mode import audit, find_mode, stay_at_start
 MOST_RHAT = 1.01
 LEAST_ESS = 400  # for a run of fixed length to count as converged
 MOST_PARETO_K = 0.7
+NEGLIGIBLE_WEIGHT = 0.0025  # this share of the posterior, 4 SDs out, changes an SD by 2%
 MOST_DIVERGENT_SHARE = 0.001
 LIGHT_WORK = 1000
 _ESS, _RHAT = map(diagnostics.STATISTICS.index, ("ess_bulk", "rhat"))
@@ -111,7 +112,7 @@ class _Attempt:
     @property
     def width(self) -> int:
         widest = self.sampler.widest if on_cpu() else 4096
-        return 1 if self.run.alone else lanes(self.work * self.block_size, widest)
+        return 1 if self.run.alone else lanes(self.work * self.block_size // 4, widest)
 
     @property
     def most_blocks(self) -> int:
@@ -149,7 +150,7 @@ class _Attempt:
             if len(blocks) == 1 and not self.run.draws:
                 efficiency = _reduce(diagnostics.rough_efficiency, block.draws)
                 efficiency = np.fmin.reduce(efficiency, axis=1)
-                due = self._blocks_needed(1, 0.8 * efficiency * self.block_size, at_least=1)
+                due = self._blocks_needed(1, efficiency * self.block_size, at_least=1)
             ready = np.flatnonzero(due <= len(blocks))
             if not ready.size:
                 continue
@@ -248,8 +249,8 @@ def _misses_a_tail(log_weights: Any) -> Any:
     """Whether the weights have a heavy tail, and one that reaches far enough to matter."""
     xp = log_weights.__array_namespace__()
     pooled = log_weights.reshape(*log_weights.shape[:-2], -1)
-    largest = 1 / xp.exp(pooled - pooled.max(-1, keepdims=True)).mean(-1)
-    return (diagnostics.pareto_k(pooled) > MOST_PARETO_K) & (largest > 5)
+    largest = 1 / xp.exp(pooled - pooled.max(-1, keepdims=True)).sum(-1)
+    return (diagnostics.pareto_k(pooled) > MOST_PARETO_K) & (largest > NEGLIGIBLE_WEIGHT)
 
 
 def _extreme_draws(draws: Any) -> Any:

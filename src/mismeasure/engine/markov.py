@@ -109,7 +109,8 @@ def advance(kernel: Kernel, model: Model, data: Any, state: State) -> tuple[Stat
             return (chain, tuner), (chain.position, divergent)
 
         keys = jax.random.split(key, BLOCK_LENGTH)
-        (_, tuner), (shifts, divergent) = jax.lax.scan(keep_one, (first, tuner), keys)
+        kept: Any = jax.lax.scan(keep_one, (first, tuner), keys)
+        (_, tuner), (shifts, divergent) = kept
         return origin + _coloured(shifts, state.root), divergent, tuner
 
     keys = jax.random.split(state.key, 1 + len(state.positions))

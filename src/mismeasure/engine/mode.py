@@ -81,11 +81,17 @@ def audit(model: Model, reported: Array, data: Any) -> Array:
     return jnp.asarray(model.audit(reported, data))
 
 
-def minimise(loss: Loss, derivatives: Derivatives, start: Array, tolerance: float = 1e-6) -> Mode:
+def minimise(
+    loss: Loss,
+    derivatives: Derivatives,
+    start: Array,
+    tolerance: float = 1e-6,
+    skip: Array | bool = False,
+) -> Mode:
     """Newton's method with Optax's line search.
 
     It stops on the size of the step, not of the gain: under separation the gain vanishes while
-    the steps go on for ever.
+    the steps go on for ever. `skip` takes the place of a branch, which `vmap` would run anyway.
     """
     # The slack lets steps through that differ from the last only by rounding or quadrature error.
     line_search = optax.scale_by_backtracking_linesearch(30, decrease_factor=0.5, atol=1e-4)
@@ -116,7 +122,7 @@ def minimise(loss: Loss, derivatives: Derivatives, start: Array, tolerance: floa
         mode, position, count = carry
         return ~mode.converged & (count < MOST_STEPS) & jnp.isfinite(position).all()
 
-    nothing = Mode(start, 0.1 * jnp.eye(len(start)), jnp.zeros(()), jnp.array(False), jnp.array(0))
+    nothing = Mode(start, 0.1 * jnp.eye(len(start)), jnp.zeros(()), jnp.asarray(skip), jnp.array(0))
     return jax.lax.while_loop(unfinished, step, (nothing, start, jnp.array(0)))[0]
 
 

@@ -15,7 +15,7 @@ MOST_CURVATURE = 0.97  # at 1 the rational curve's pole reaches ζ = −1
 def basis(extrapolant: str, zeta: Any, curvature: Array, tangent: bool = False) -> Array:
     """(point, function). The nonlinear curve is a + b·ζ/(1 + curvature·ζ).
 
-    `tangent` adds its derivative by the curvature, for the delta method.
+    `tangent` adds its derivative by the curvature, which a variance needs.
     """
     zeta = jnp.asarray(zeta, float)
     if extrapolant == "nonlinear":

@@ -23,7 +23,7 @@ def _with_bounds(survival: np.ndarray, sd: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def _entry(exit_: np.ndarray, entry: np.ndarray) -> Any:
-    """A row is at risk after its entry, not at it, so each entry moves to just before the next exit."""
+    """A row is at risk only after its entry, so each moves to just before the next exit."""
     times = np.unique(exit_)
     edges = np.append(times[0] - 1, (times[1:] + times[:-1]) / 2)
     return edges[np.searchsorted(times, entry, side="right")]

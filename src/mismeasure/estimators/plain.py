@@ -45,9 +45,9 @@ class Refitter(NamedTuple):
     @classmethod
     def around(cls, family: Family, rows: Rows, design: Array) -> Self:
         guess, size = family.guess(rows.response, rows.used), len(design)
-        working = guess.working - (
-            0 if rows.offset is None or family.per_location(1) != 1 else rows.offset
-        )
+        working = guess.working
+        if rows.offset is not None:
+            working -= rows.offset / family.per_location(jnp.ones(()))
         root = linalg.triangle(jnp.where(rows.used, jnp.vstack([design, working]), 0).T)
         root /= jnp.sqrt(jnp.sum(rows.used))
         start = root[:size, size] / guess.unit
@@ -96,24 +96,51 @@ class Refitter(NamedTuple):
         bases = enumerate(self._bases(white))
         return -jnp.vstack([basis * _partial(self._row_losses, i)(*inputs) for i, basis in bases])
 
-    def solve(self, white: Array, start: Array) -> Solution:
+    def _derivatives(self, white: Array, position: Array) -> tuple[Array, Array]:
+        """The loss's gradient and Hessian. With two inputs a row, they cost little at any size."""
+        inputs, bases = self._inputs(white, position), list(enumerate(self._bases(white)))
+        gradients = [a @ _partial(self._row_losses, i)(*inputs) for i, a in bases]
+        blocks = [
+            [(a * _partial(_partial(self._row_losses, i), k)(*inputs)) @ b.T for k, b in bases]
+            for i, a in bases
+        ]
+        return jnp.concatenate(gradients), jnp.block(blocks)
+
+    def solve(self, white: Array, start: Array, known: Array | bool = False) -> Solution:
+        """Where the answer is `known`, it returns at once with nothing."""
         if self.family.is_linear:
             return self._least_squares(white)
 
         def loss(position: Array) -> Array:
             return self._row_losses(*self._inputs(white, position)).sum()
 
-        def derivatives(position: Array, _: Array) -> tuple[Array, ...]:
-            # Two inputs a row, so this costs far less than differentiating by each coordinate.
-            inputs, bases = self._inputs(white, position), list(enumerate(self._bases(white)))
-            blocks = [
-                [(a * _partial(_partial(self._row_losses, i), k)(*inputs)) @ b.T for k, b in bases]
-                for i, a in bases
-            ]
-            return loss(position), -self.scores(white, position).sum(axis=1), jnp.block(blocks)
-
-        mode = minimise(loss, derivatives, start)
+        mode = minimise(
+            loss, lambda at, _: (loss(at), *self._derivatives(white, at)), start, skip=known
+        )
         return Solution(mode.position, mode.root @ mode.root.T, mode.converged)
+
+    def solve_nearby(self, white: Array, start: Array) -> Solution:
+        """From a close start: Newton's steps with no line search, and `solve` only if they fail."""
+        if self.family.is_linear:
+            return self._least_squares(white)
+
+        def step(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
+            (position, _, _), count = carry
+            gradient, hessian = self._derivatives(white, position)
+            covariance = linalg.inverse(hessian)
+            move = -covariance @ gradient
+            # Convergence is quadratic, so after a step of a tenth of an SD the error is negligible.
+            small = (jnp.abs(move @ gradient) < 0.01) & (jnp.abs(move).max() < 0.02)
+            return Solution(
+                position + move, covariance, small & (jnp.diag(covariance) > 0).all()
+            ), count + 1
+
+        first = Solution(start, jnp.eye(len(start)), jnp.array(False)), jnp.array(0)
+        quick, _ = jax.lax.while_loop(
+            lambda carry: ~carry[0].converged & (carry[1] < 6), step, first
+        )
+        careful = self.solve(white, self.start, known=quick.converged)
+        return jax.tree.map(lambda a, b: jnp.where(quick.converged, a, b), quick, careful)
 
     def _least_squares(self, white: Array) -> Solution:
         """With the residual variance on n − p degrees of freedom, as R's lm has it."""

@@ -124,7 +124,7 @@ def _noisier_design(
         # The misclassification matrix to the power ζ (Küchenhoff, Mwalili and Lesaffre 2006).
         reading, youden = jnp.nan_to_num(rows.misclassified.reading), errors.accuracy.sum() - 1
         share = (1 - youden**zeta) / jnp.maximum(1 - youden, 1e-12)
-        chance = share * (1 - jnp.where(reading == 1, *errors.accuracy))
+        chance = share * (1 - jnp.where(reading == 1, errors.accuracy[0], errors.accuracy[1]))
         flipping = jax.random.fold_in(jax.random.fold_in(key, copy), len(structure.terms) + 1)
         flipped = jax.random.uniform(flipping, reading.shape) < chance
         rows = rows.given(jnp.where(flipped, 1 - reading, reading))
@@ -139,18 +139,21 @@ def _extrapolate(
     naive = refitter.solve(refitter.whiten(design), refitter.start)
     asymptotic = options.interval == "asymptotic"
 
-    def at(zeta: Array) -> tuple[Array, ...]:
-        def refit(copy: Array) -> Any:
+    def at(starts: Array, zeta: Array) -> tuple[Array, tuple[Array, ...]]:
+        def refit(pair: tuple[Array, Array]) -> tuple[Any, Any]:
+            copy, start = pair
             white = refitter.whiten(_noisier_design(structure, sample, errors, key, copy, zeta))
-            found = refitter.solve(white, naive.position)
+            found = refitter.solve_nearby(white, start)
             return found, found.covariance @ refitter.scores(
                 white, found.position
             ) if asymptotic else 0
 
-        found, influence = map_within_memory(refit, jnp.arange(options.copies), 4 * design.size)
+        found, influence = map_within_memory(
+            refit, (jnp.arange(len(starts)), starts), 4 * design.size
+        )
         between = jnp.atleast_2d(jnp.cov(found.position.T, bias=bool(structure.terms)))
         variance = influence.mean(0) if asymptotic else found.covariance.mean(0) - between
-        return found.position.mean(0), variance, found.converged.all()
+        return found.position, (found.position.mean(0), variance, found.converged.all())
 
     first = naive.covariance
     if asymptotic:
@@ -158,7 +161,7 @@ def _extrapolate(
     means, variances, converged = jax.tree.map(
         lambda own, noisy: jnp.concatenate([own[None], noisy]),
         (naive.position, first, naive.converged),
-        jax.lax.map(at, jnp.array(options.zeta)),
+        jax.lax.scan(at, jnp.tile(naive.position, (options.copies, 1)), jnp.array(options.zeta))[1],
     )
 
     kind, zeta, size = options.extrapolant, np.array([0, *options.zeta]), len(design)
@@ -166,14 +169,8 @@ def _extrapolate(
     curve = (
         extrapolants.weights(kind, zeta, np.linspace(-1, zeta[-1], CURVE_POINTS), curvature) @ means
     )
-    if asymptotic:
-        rows = jnp.tensordot(extrapolants.weights(kind, zeta, -1, curvature, True), variances, 1)
-        covariance = rows @ rows.T
-    else:
-        own = extrapolants.fit_curvature(
-            kind, zeta, variances[:, :size, :size].reshape(len(zeta), -1)
-        )
-        covariance = jnp.tensordot(extrapolants.weights(kind, zeta, -1, own), variances, 1)
+    variance = jnp.tensordot(extrapolants.weights(kind, zeta, -1, curvature, True), variances, 1)
+    covariance = variance @ variance.T if asymptotic else variance
     path = Path(jax.vmap(refitter.report)(means), jax.vmap(refitter.report)(curve))
     return refitter.point(curve[0], covariance, converged.all()), path
 

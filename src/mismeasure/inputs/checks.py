@@ -98,7 +98,7 @@ class _Checker:
             best = np.nan_to_num(np.where(np.isnan(truth) | (method == "naive"), reading, truth))
             self.columns = self.columns + best[:, None] * change
 
-    def refuse(self, bad: np.ndarray, message: Callable[[int], str]) -> None:
+    def refuse(self, bad: Any, message: Callable[[int], str]) -> None:
         for i in np.flatnonzero(bad):
             if self.groups[i] not in self.table.faults:
                 self.table.fail(self.groups[i], message(int(i)))
@@ -172,7 +172,7 @@ class _Checker:
                 return f"{names[k]!r} is constant{where}. Remove it from the formula."
             scaled = own[: k + 1] / np.linalg.norm(own[: k + 1], axis=1, keepdims=True)
             weights = np.linalg.lstsq(scaled[:k].T, scaled[k])[0]
-            others = ", ".join(repr(names[c]) for c in np.flatnonzero(np.abs(weights) > 1e-7))
+            others = ", ".join(repr(names[int(c)]) for c in np.flatnonzero(np.abs(weights) > 1e-7))
             return f"{names[k]!r} is collinear with {others}{where}. Remove one of them."
 
         self.refuse(dependent.any(axis=1), message)
@@ -187,8 +187,8 @@ class _Checker:
         self.refuse(
             count < needed,
             lambda i: (
-                f"Too few rows have a reading of {name!r}: {count[i]}, and its exposure model needs "
-                f"at least {needed}."
+                f"Too few rows have a reading of {name!r}: {count[i]}, and its exposure model "
+                f"needs at least {needed}."
             ),
         )
         names = [*self.layout.exposure_names, name]
@@ -215,7 +215,7 @@ class _Checker:
         self.refuse(
             squares <= 1e-24 * np.sum((pairs | (each.within_df > 0)) * each.mean**2, axis=1),
             lambda _: (
-                f"The readings of {term.name!r} never differ from each other or from the reference, "
+                f"The readings of {term.name!r} never differ from each other or the reference, "
                 "so they show no error. Check for a copied column, or drop me()."
             ),
         )
@@ -275,7 +275,7 @@ def _error_belief(priors: Priors, slot: Slot, typical: float) -> tuple[np.ndarra
     prior = next(prior for prior in priors.densities if prior.slot == slot)
     typical = typical if 0 < typical < np.inf else 1.0
     ends = np.clip([1e-6 * typical, 1e6 * typical], limits.lower, limits.upper)
-    taus = np.geomspace(*ends, 2002)[1:-1]
+    taus = np.geomspace(ends[0], ends[1], 2002)[1:-1]
     with jax.enable_x64(True):
         log_weights = np.nan_to_num(_log_prior_on_grid(prior, taus), nan=-np.inf) + np.log(taus)
     return taus, log_weights - logsumexp(log_weights)
@@ -300,7 +300,7 @@ def _is_constant(values: np.ndarray, used: np.ndarray) -> np.ndarray:
 
 def _triangle(design: np.ndarray) -> np.ndarray:
     """R of each data set's (column, row) design, square however few the rows."""
-    root = np.linalg.qr(np.nan_to_num(design).mT, mode="r")
+    root: Any = np.linalg.qr(np.nan_to_num(design).mT, mode="r")
     return np.pad(root, ((0, 0), (0, root.shape[2] - root.shape[1]), (0, 0)))
 
 

@@ -39,8 +39,8 @@ def read_covariates(table: Table, names: Iterable[str], factors: Iterable[Expres
         if (name in categorical or column.dtype != float) and column.nunique() > MOST_LEVELS:
             raise InputError(
                 f"Column {name!r} has {column.nunique()} categories, such as "
-                f"{str(column.dropna().iloc[0])[:40]!r}, and the limit is {MOST_LEVELS}. Group them, "
-                "or if it should hold numbers, remove the text from its cells."
+                f"{str(column.dropna().iloc[0])[:40]!r}, and the limit is {MOST_LEVELS}. Group "
+                "them, or if it should hold numbers, remove the text from its cells."
             )
         if column.dtype == float:
             table.reject(
@@ -130,14 +130,15 @@ class Layout:
         )
         predictors = SimpleFormula(map(self._extend_splines, formula.predictors))
         self.outcome, naive = Encoder.learn(predictors, frame.assign(**best))
-        self.exposure = None
+        self.exposure: Encoder | None = None
         self.stored: list[int] = []  # the outcome's columns that hold more than a true value
         coefficients, binary = self._place_coefficients()
         plain = [k for k, each in enumerate(coefficients) if each.term is None]
         levels = self.outcome.levels(naive, set(plain) - binary)
 
         self.adds_intercept = False
-        exposure, prevalence, self.exposure_names = Design(), None, []
+        self.exposure_names: list[str] = []
+        exposure, prevalence = Design(), None
         if formula.latent_names:
             exposure = self._place_exposure(frame, coefficients, plain, levels)
         self.prevalence_names = self.exposure_names
@@ -255,7 +256,7 @@ class Layout:
                     "instead, as in me(log(w)), or use error='multiplicative'."
                 )
         cubics = CubicSpline(grid, table.T).c.transpose(0, 2, 1)
-        return Curves(grid[0], grid[1] - grid[0], cubics)  # type: ignore[arg-type]
+        return Curves(grid[0], grid[1] - grid[0], cubics)
 
 
 _EXTENDED = ", extrapolation='extend'"

@@ -113,7 +113,7 @@ class Expression:
             raise InputError(f"Cannot work out {self}: {error}.") from error
 
     def numbers(self, table: Table, infinite: bool = False) -> np.ndarray:
-        """Its value on each row: NaN where a column is empty, and refused if otherwise not finite."""
+        """Its value by row: NaN where a column is empty, and otherwise refused unless finite."""
         compares = any(
             isinstance(node, ast.Compare | ast.Attribute) for node in ast.walk(self.tree)
         )
@@ -157,8 +157,8 @@ class Expression:
         table.reject(
             bad,
             lambda row: (
-                f"{self} is {values[row]:g}, but as {role} it must be binary: 0 or 1. Recode it, or "
-                f"say which value counts as 1: I({self.source} == {np.nanmax(values):g})."
+                f"{self} is {values[row]:g}, but as {role} it must be binary: 0 or 1. Recode "
+                f"it, or say which value counts as 1: I({self.source} == {np.nanmax(values):g})."
             ),
         )
         return np.where(bad, np.nan, values)

@@ -57,7 +57,7 @@ def _read_text(path: Path, wanted: Collection[str]) -> pd.DataFrame:
         delimiter = csv.Sniffer().sniff(lines[header].replace('"', ""), _DELIMITERS).delimiter
     grid = pd.read_csv(
         io.StringIO("\n".join([*["title"] * header, *lines[header:], rest])),
-        skiprows=header,  # rather than cut off, so that the parser's errors give the file's own lines
+        skiprows=header,  # not cut off, so that the parser's errors give the file's own lines
         sep=delimiter,
         header=None,
         dtype=str,

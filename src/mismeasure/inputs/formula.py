@@ -252,7 +252,7 @@ def _me(
     sources = [each.source for each in (*readings, reference) if each]
     if len(set(sources)) < len(sources):
         raise InputError(f"me({', '.join(sources)}) has the same column twice. Use each once.")
-    kind = _constant(error, "error", str) or "classical"
+    kind: Any = _constant(error, "error", str) or "classical"
     term = Measured(
         _constant(name, "name", str) or str(readings[0]), readings, reference, sd, lod, kind
     )

@@ -70,7 +70,7 @@ def read_new_rows(
         for (r, _), t in zip(measured, formula.measured, strict=False)
         if t.error == "berkson"
     ]
-    gaps = [
+    gaps: list[Any] = [
         frame.isna().any(axis=1),
         *unassigned,
         *(np.isnan(x) for x in [*known, offset] if x is not None),
@@ -86,12 +86,14 @@ def read_new_rows(
     columns = layout.columns(frame)
     change = layout.columns(frame, binary=1.0) - columns if formula.binary else None
     rows = Rows(
-        used=np.ones(len(frame), bool),  # type: ignore[arg-type]
-        columns=columns,  # type: ignore[arg-type]
-        response=Response(np.zeros(len(frame))),  # type: ignore[arg-type]
+        used=np.ones(len(frame), bool),
+        columns=columns,
+        response=Response(np.zeros(len(frame))),
         offset=take(offset, complete),
         readings=tuple(take(readings, complete) for readings, _ in measured),
-        misclassified=Misclassified(*take(binary, complete), change) if binary else None,  # type: ignore[arg-type]
+        misclassified=Misclassified(binary[0][complete], binary[1][complete], change)
+        if binary
+        else None,
         curves=layout.curves,
     )
     if not known and formula.latent_names:
@@ -101,5 +103,5 @@ def read_new_rows(
         rows = rows._replace(columns=columns + known.pop() * change)
     with jax.enable_x64(True):
         design = np.asarray(design_at(layout.structure, rows, known))
-    exact = Rows(rows.used, design, rows.response, rows.offset)  # type: ignore[arg-type]
+    exact = Rows(rows.used, design, rows.response, rows.offset)
     return NewRows(labels, complete, layout.structure.exact(), exact)

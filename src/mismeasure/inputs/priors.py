@@ -29,7 +29,7 @@ class Target(NamedTuple):
     """What a key of `priors` refers to."""
 
     slot: Slot
-    index: int
+    place: int
     quantity: Quantity = "itself"
 
 

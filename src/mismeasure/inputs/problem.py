@@ -98,7 +98,9 @@ def build_problem(
     misclassified = None
     if binary:
         change = layout.columns(complete, binary=1.0) - columns
-        misclassified = Misclassified(*take(binary, positions), change[:, among_used])
+        misclassified = Misclassified(
+            binary[0][positions], binary[1][positions], change[:, among_used]
+        )
     rows = Rows(
         used=used[positions],
         columns=columns[:, among_used],
@@ -166,13 +168,14 @@ def _checked_columns(layout: Layout, table: Table, frame: pd.DataFrame, used: An
     if len(frame) * len(layout.column_names) > MOST_CELLS:
         raise InputError(f"Rows times columns may be {MOST_CELLS:,} at most. Fit fewer at a time.")
     columns = layout.columns(frame)
-    for name, column in zip(layout.column_names, columns, strict=True):
-        if not np.isfinite(column).all():
-            bad = np.zeros(len(table), bool)
-            bad[used] = ~np.isfinite(column)
-            table.reject(
-                bad, lambda _, name=name: f"{name} is not finite. Correct or drop the row."
-            )  # type: ignore[misc]
+    finite, bad = np.isfinite(columns), np.zeros(len(table), bool)
+    bad[used] = ~finite.all(axis=0)
+
+    def complaint(row: int) -> str:
+        name = layout.column_names[finite[:, used[:row].sum()].argmin()]
+        return f"{name} is not finite. Correct the value or drop the row."
+
+    table.reject(bad, complaint)
     return columns
 
 

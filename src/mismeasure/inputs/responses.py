@@ -59,8 +59,9 @@ def _usual_family(outcome: Outcome, table: Table) -> str:
     if len(distinct) == 2 or (len(distinct) == 3 and common > 0.95):
         codes = ", ".join(f"{code:g}" for code in distinct)
         raise InputError(
-            f"The outcome {value} takes only the values {codes}, so it may be binary or not. Recode "
-            f"it as 0 and 1, write I({value.source} == {distinct[1]:g}), or give family='gaussian'."
+            f"The outcome {value} takes only the values {codes}, so it may be binary or not. "
+            f"Recode it as 0 and 1, write I({value.source} == {distinct[1]:g}), or give "
+            "family='gaussian'."
         )
     return "gaussian"
 

@@ -62,7 +62,7 @@ class Table:
             return f"line {self.index[row]} (data row {row + 1})"
         return f"row {self.index[row]}"
 
-    def reject(self, bad: np.ndarray, complaint: Callable[[int], str]) -> None:
+    def reject(self, bad: Any, complaint: Callable[[int], str]) -> None:
         """Refuse the `bad` rows. `complaint` words the cause and remedy for one of them."""
         rows = np.flatnonzero(bad)
         groups, first, counts = np.unique(self.group[rows], return_index=True, return_counts=True)
@@ -71,7 +71,7 @@ class Table:
             self.fail(group, f"In {self.place(row)}, {complaint(row)}{others}")
         self.faulty |= bad
 
-    def fail(self, group: int, message: str) -> None:
+    def fail(self, group: int | np.integer, message: str) -> None:
         if self.by is None:
             raise InputError(message)
         self.faults.setdefault(int(group), message)
@@ -182,8 +182,7 @@ class Table:
         """Each row's group number, and the groups' labels in sorted order."""
         column = self.columns[name]
         if self.all_text:
-            text = column.str.strip()
-            column = self._labels(text)
+            column = self._labels(column.astype(str).str.strip())
         codes, labels = pd.factorize(column, sort=True)
         self.refuse_cells(
             name, codes < 0, "Every row needs a group. Fill the cell or drop the row."

@@ -92,7 +92,7 @@ def locate(
     for j, attenuation in frame.attenuations.items():
         pair = Slot("exposure_sd", j), Slot("error_sd", j)
         if all(priors.limits[slot].kinds == (Kind.ABOVE,) for slot in pair):
-            raw |= zip(pair, _split_spread(*map(raw.get, pair), attenuation), strict=True)
+            raw |= zip(pair, _split_spread(raw[pair[0]], raw[pair[1]], attenuation), strict=True)
 
     values: Values = {}
     log_jacobian = jnp.zeros(())
@@ -124,7 +124,7 @@ def locate(
 
 
 def _less_unseen(total: Array, least: Array, unseen: Any) -> tuple[Array, Array]:
-    """σ from the outcome's SD given the readings, by σ² = total² − unseen, bent to stay positive."""
+    """σ from the outcome's SD given the readings: σ² = total² − unseen, bent to stay above 0."""
     share = unseen / (total - least) ** 2
     bend = jnp.sqrt((1 - share) ** 2 + 0.04)
     left = 0.02 / (

@@ -63,7 +63,7 @@ class Binomial(Family):
     """P(y = 1) = 1 / (1 + exp(−η))."""
 
     def log_likelihood(self, response: Response, eta: Array, scale: Array) -> Array:
-        return jax.nn.log_sigmoid((2 * response.lower - 1) * eta)
+        return laws.log_logistic((2 * response.lower - 1) * eta)
 
     def guess(self, response: Response, used: Array) -> Guess:
         share = (jnp.sum(used * response.lower) + 0.5) / (jnp.sum(used) + 1)

@@ -5,12 +5,14 @@ Tails are written out, not clipped, so that values and gradients hold far beyond
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import gammaln, log_ndtr, logit, ndtri
+
+Numbers: TypeAlias = Any  # an array: NumPy's as it is read from a table, JAX's in compiled code
 
 
 class Law(NamedTuple):
@@ -21,7 +23,7 @@ class Law(NamedTuple):
     log_sf: Callable[[Array], Array]
     quantile: Callable[[Array], Array]
     invert_log_sf: Callable[[Array], Array]  # the quantile, for the far upper tail
-    mgf: Callable[[Array], Array]  # E exp(σ·ε)
+    mgf: Callable[[Any], Array]  # E exp(σ·ε)
 
 
 def log1mexp(x: Array) -> Array:
@@ -32,6 +34,15 @@ def log1mexp(x: Array) -> Array:
         jnp.log(-jnp.expm1(jnp.where(near, x, -1.0))),
         jnp.log1p(-jnp.exp(jnp.where(near, -1.0, x))),
     )
+
+
+@jax.custom_jvp
+def log_logistic(x: Array) -> Array:
+    """−log(1 + exp(−x)), with derivatives that need no log."""
+    return jax.nn.log_sigmoid(x)
+
+
+log_logistic.defjvps(lambda tangent, _, x: tangent * jax.nn.sigmoid(-x))
 
 
 def _extreme_log_cdf(z: Array) -> Array:
@@ -48,9 +59,9 @@ NORMAL = Law(
     mgf=lambda sigma: jnp.exp(sigma**2 / 2),
 )
 LOGISTIC = Law(
-    log_pdf=lambda z: z - 2 * jax.nn.softplus(z),
-    log_cdf=jax.nn.log_sigmoid,
-    log_sf=lambda z: jax.nn.log_sigmoid(-z),
+    log_pdf=lambda z: 2 * log_logistic(z) - z,
+    log_cdf=log_logistic,
+    log_sf=lambda z: log_logistic(-z),
     quantile=logit,
     invert_log_sf=lambda log_sf: log1mexp(log_sf) - log_sf,
     mgf=lambda sigma: jnp.where(sigma < 1, 1 / jnp.sinc(sigma), jnp.inf),
@@ -71,9 +82,9 @@ class Response(NamedTuple):
     Open ends and no delayed entry are ±inf. A part that no row needs is None.
     """
 
-    lower: Array
-    upper: Array | None = None
-    entry: Array | None = None
+    lower: Numbers
+    upper: Numbers = None
+    entry: Numbers = None
 
 
 class Censoring(NamedTuple):
@@ -89,27 +100,26 @@ def censored_log_likelihood(
 ) -> Array:
     """log f(t), log S(a), log F(b) or log(F(b) − F(a)), less log S(entry), for each row."""
 
-    def standard(bound: Array, rows: Array | bool, otherwise: float = 0.0) -> Array:
-        # Rows of another kind get a harmless value, or their NaN would reach the gradient.
-        return jnp.where(rows, (jnp.where(rows, bound, 0) - location) / scale, otherwise)
+    def standard(bound: Array) -> Array:
+        # An open end gets a harmless value, or its NaN would reach the gradient.
+        closed = jnp.isfinite(bound)
+        return jnp.where(closed, (jnp.where(closed, bound, 0) - location) * (1 / scale), 0)
 
     lower, upper, entry = response
-    exact = True if upper is None else lower == upper
-    total = law.log_pdf(standard(lower, exact)) - jnp.log(scale)
+    low = standard(lower)
+    total = law.log_pdf(low) - jnp.log(scale)
     if upper is not None:
         right, left = upper == jnp.inf, lower == -jnp.inf
         if censoring.right:
-            total = jnp.where(right, law.log_sf(standard(lower, right & ~left)), total)
+            total = jnp.where(right, law.log_sf(low), total)
         if censoring.left:
-            total = jnp.where(left, law.log_cdf(standard(upper, left & ~right)), total)
+            total = jnp.where(left, law.log_cdf(standard(upper)), total)
         if censoring.interval:
             inside = (lower < upper) & ~right & ~left
-            ends = standard(lower, inside), standard(upper, inside, 1.0)
-            total = jnp.where(inside, _log_between(law, *ends), total)
-        total = jnp.where(right & left, 0, total)
+            ends = jnp.where(inside, low, 0), jnp.where(inside, standard(upper), 1)
+            total = jnp.where(right & left, 0, jnp.where(inside, _log_between(law, *ends), total))
     if entry is not None:
-        delayed = entry > -jnp.inf
-        total -= jnp.where(delayed, law.log_sf(standard(entry, delayed)), 0)
+        total -= jnp.where(entry > -jnp.inf, law.log_sf(standard(entry)), 0)
     return total
 
 

@@ -93,14 +93,15 @@ def calibration_of(values: Values, term: int, noise: Array) -> tuple[Any, Any]:
 
 
 def _before_reading(structure: Structure, values: Values, rows: Rows) -> Belief:
-    mean, covariance = [], [[0.0] * len(structure.terms) for _ in structure.terms]
-    belief = Belief(mean, covariance)
+    belief = Belief([], [[0.0] * len(structure.terms) for _ in structure.terms])
     for j, readings in enumerate(rows.readings):
         if j in structure.modelled:
-            mean.append(combine(values["exposure", j], structure.exposure.columns, rows.columns))
+            belief.mean.append(
+                combine(values["exposure", j], structure.exposure.columns, rows.columns)
+            )
             belief.covariance[j][j] = values["exposure_sd", j][0] ** 2
         else:
-            mean.append(readings.best)
+            belief.mean.append(readings.best)
             belief.covariance[j][j] = values["error_sd", j][0] ** 2 * readings.noise
     for place, (i, k) in enumerate(itertools.combinations(structure.modelled, 2)):
         scale = values["exposure_sd", i][0] * values["exposure_sd", k][0]

@@ -129,7 +129,7 @@ class _Builder:
         if not size:
             return fit
         is_level = np.isin(np.arange(size), levels)
-        shift = jnp.outer(is_level, ~is_level * mean_over(used, design))
+        shift = is_level[:, None] * mean_over(used, design) * ~is_level
         unit = guess.unit if levels else jnp.hypot(guess.unit, guess.centre)
         sd = unit * widening * _per_residual_sd(design - shift.T @ design, used)
         self.anchors[slot] = Anchor(fit.start, sd, fit.whitening)
@@ -218,10 +218,12 @@ class _Builder:
         family, terms = structure.family, [each.term for each in structure.coefficients]
         offset = jnp.zeros_like(rows.used, float) if rows.offset is None else rows.offset
         guess = family.guess(rows.response, rows.used)
-        # The offset is on the scale of η, so this is approximate for hazards. It only moves a prior.
+        # The offset is on the scale of η, so for hazards this is rough. It only moves a prior.
         shift = offset / family.per_location(jnp.ones(()))
         guess = guess._replace(centre=guess.centre - mean_over(rows.used, shift))
-        reliability = {j: each.average(each.reliability) for j, each in self.attenuations.items()}
+        reliability: dict[int | None, Array] = {
+            j: each.average(each.reliability) for j, each in self.attenuations.items()
+        }
         widening = jnp.array([reliability.get(term, 1.0) for term in terms]) ** -0.5
         exposure = rows.columns[np.array(structure.exposure.columns, int)]
         fit = self.add_regression(

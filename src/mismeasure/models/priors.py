@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mismeasure.models.laws import Numbers
 from mismeasure.models.structure import Slot, Values
 
 Quantity = Literal["itself", "square", "exp"]
@@ -35,7 +36,7 @@ class Prior:
 
         Default priors on coefficients describe the location, whatever the scale of η.
         """
-        vector, log_jacobian = values[self.slot], 0.0
+        vector, log_jacobian = values[self.slot], jnp.zeros(())
         if self.centring is not None:
             value = self.centring @ vector / per_location
             log_jacobian = -jnp.log(jnp.abs(per_location))
@@ -64,9 +65,9 @@ class Kind(enum.Enum):
 class Limits:
     """The range of each of a slot's parameters. A fixed one has both ends at its value."""
 
+    lower: Numbers
+    upper: Numbers
     kinds: tuple[Kind, ...] = _static()
-    lower: Array
-    upper: Array
 
     @classmethod
     def between(cls, lower: Any, upper: Any) -> "Limits":
@@ -75,7 +76,7 @@ class Limits:
             Kind.FIXED if low == high else by_ends[int(low > -np.inf), int(high < np.inf)]
             for low, high in zip(lower, upper, strict=True)
         )
-        return cls(kinds, lower, upper)
+        return cls(lower, upper, kinds)
 
     def are(self, *kinds: Kind) -> np.ndarray:
         return np.array([kind in kinds for kind in self.kinds])

@@ -18,7 +18,7 @@ from mismeasure.models.structure import COEFFICIENTS, Structure, Values
 # The most that quadrature error may change the log-likelihood between extreme draws. Those are
 # about 7 SDs apart, so a posterior mean is then off by about 0.015 SD at most.
 QUADRATURE_TOLERANCE = 0.1
-# When the unseen part of η has this SD, logistic noise no longer counts and the likelihood is level.
+# When the unseen part of η has this SD, it drowns the logistic noise: the likelihood is level.
 RUNAWAY_SPREAD = 12.0
 
 

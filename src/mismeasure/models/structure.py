@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from mismeasure.models.families import Family
-from mismeasure.models.laws import Response
+from mismeasure.models.laws import Numbers, Response
 
 ErrorType = Literal["classical", "berkson", "multiplicative", "calibrated"]
 
@@ -116,41 +116,41 @@ class Structure:
 class Readings(NamedTuple):
     """One `me` term's readings, by row, on the scale on which its errors are Gaussian."""
 
-    best: Array  # the true value on validation rows, else the mean of the detected readings
-    seen: Array  # whether there is one
-    noise: Array  # its error variance over τ²; `seen` and this have length 1 if all rows agree
-    non_detects: Array | None = None
-    limit: Array | None = None
-    unit: Array | None = None  # one reading's error variance over τ², where there is a limit
+    best: Numbers  # the true value on validation rows, else the mean of the detected readings
+    seen: Numbers  # whether there is one
+    noise: Numbers  # its error variance over τ²; `seen` and this have length 1 if all rows agree
+    non_detects: Numbers = None
+    limit: Numbers = None
+    unit: Numbers = None  # one reading's error variance over τ², where there is a limit
 
 
 class Replication(NamedTuple):
     """The rest of a term's readings, by row: what they say about the error alone."""
 
-    recorded: Array  # the mean reading as recorded, which is what a naive analysis uses
-    recorded_noise: Array  # its error variance over τ², or NaN where there is none
-    mean: Array  # of the detected readings
-    compared: Array  # how many of them can be compared with a true value
-    within: Array  # their sum of squares about the mean
-    within_df: Array
+    recorded: Numbers  # the mean reading as recorded, which is what a naive analysis uses
+    recorded_noise: Numbers  # its error variance over τ², or NaN where there is none
+    mean: Numbers  # of the detected readings
+    compared: Numbers  # how many of them can be compared with a true value
+    within: Numbers  # their sum of squares about the mean
+    within_df: Numbers
 
 
 class Misclassified(NamedTuple):
     """A binary covariate's readings and true values: 0, 1 or NaN."""
 
-    reading: Array
-    truth: Array
-    change: Array  # what the columns gain when the covariate goes from 0 to 1
+    reading: Numbers
+    truth: Numbers
+    change: Numbers  # what the columns gain when the covariate goes from 0 to 1
 
 
 class Curves(NamedTuple):
     """Functions of a true value, as cubics on an even grid."""
 
-    first: Array
-    step: Array
-    cubics: Array  # (power, from the third down; curve; interval)
+    first: Numbers
+    step: Numbers
+    cubics: Numbers  # (power, from the third down; curve; interval)
 
-    def at(self, latent: Array) -> Array:
+    def at(self, latent: Numbers) -> Array:
         """(curve, ...). Beyond the grid, each goes on in a straight line."""
         intervals = self.cubics.shape[-1]
         inside = jnp.clip(latent, self.first, self.first + intervals * self.step)
@@ -167,14 +167,14 @@ class Curves(NamedTuple):
 class Rows(NamedTuple):
     """One data set, with rows on the last axis. Padding is a real row that is not `used`."""
 
-    used: Array
-    columns: Array
+    used: Numbers
+    columns: Numbers
     response: Response
-    offset: Array | None = None
+    offset: Numbers = None
     readings: tuple[Readings, ...] = ()
     misclassified: Misclassified | None = None
     curves: Curves | None = None
-    share: Array | None = None  # how many rows each one stands for, once compressed
+    share: Numbers = None  # how many rows each one stands for, once compressed
 
     def given(self, binary: Array | float) -> "Rows":
         """The rows as if the misclassified covariate were known to be `binary`."""
@@ -196,7 +196,7 @@ def true_value(term: Term, latent: Array) -> Array:
 
 def design_at(structure: Structure, rows: Rows, latents: list[Array]) -> Array:
     """The outcome's design, (coefficient, row), were the true values known."""
-    curves = [] if rows.curves is None else rows.curves.at(latents[0])
+    curves: Numbers = None if rows.curves is None else rows.curves.at(latents[0])
 
     def column(each: Coefficient) -> Array:
         if each.term is None:

@@ -62,7 +62,7 @@ class Draws:
     def by_rows(
         self, function: tuple, structure: Structure, rows: Rows, seed: int = 0
     ) -> Iterator[np.ndarray]:
-        """(draw, ..., row) for a stretch of rows at a time. `function` is (callable, *its statics)."""
+        """(draw, ..., row), a stretch of rows at a time. `function` is (callable, *statics)."""
         count, vectors = len(rows.used), self.flat()
         length = min(padded_length(count), ROWS_AT_ONCE)
         padded = vectors[np.minimum(np.arange(padded_length(len(vectors))), len(vectors) - 1)]

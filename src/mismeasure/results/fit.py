@@ -161,7 +161,7 @@ class Fit:
 
     def to_arviz(self) -> Any:
         """The draws as ArviZ's InferenceData (0.23) or DataTree (1.x)."""
-        groups = self._arviz_groups()
+        groups: Any = self._arviz_groups()
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # 0.23 announces 1.0
             import arviz
         return (

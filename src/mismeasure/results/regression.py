@@ -69,7 +69,7 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
             raise InputError(f"This fit has no estimates. Its status is: {self.status}.")
         if self.method == "bayes":
             return Draws(np.stack(list(self.draws.values()), axis=-1), self._problem.priors)
-        return Draws.around(*self._details[:2], self._problem.priors)
+        return Draws.around(self._details[0], self._details[1], self._problem.priors)
 
     def _summarise(
         self, evaluate: Callable[[dict[str, np.ndarray]], dict[str, Any]]
@@ -175,7 +175,7 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
         problem, (profiles, member) = self._problem, self._usual_profiles()
         name = problem.layout.formula.measured[0].name
         readings = problem.layout.best[name]
-        grid = np.linspace(*np.quantile(readings, [0.01, 0.99]), 50)
+        grid = np.linspace(np.quantile(readings, 0.01), np.quantile(readings, 0.99), 50)
         new = profiles.iloc[np.full(len(grid), np.bincount(member).argmax())].assign(**{name: grid})
         figure, axis = plots.single()
         plots.band(axis, grid, self.predict(new, given="truth"), self._title, "C0")

@@ -53,7 +53,7 @@ def rounded(value: float, uncertainty: float) -> str:
 def for_reading(summary: pd.DataFrame) -> pd.DataFrame:
     """A summary as text, with no more digits than it can vouch for."""
     formats = {"ess_bulk": "{:.0f}", "ess_tail": "{:.0f}", "rhat": "{:.3f}", "mcse": "{:.2g}"}
-    text = {}
+    text: dict[Any, list[str]] = {}
     for name, column in summary.items():
         if name in formats:
             text[name] = [

@@ -32,7 +32,7 @@ class CalibrationCheck:
     def summary(self) -> pd.DataFrame:
         """Each parameter's p-value for uniform ranks, by Neyman's smooth test of order 4.
 
-        It looks for a slope, a U or a hump in the histogram, which is how bias and a wrong width show.
+        It looks for a slope, a U or a hump, which is how bias and a wrong width show.
         """
         grid = np.linspace(-1, 1, DRAWS + 1)
         shapes = np.linalg.qr(np.vander(grid, 5, increasing=True))[0][:, 1:] * np.sqrt(DRAWS + 1)
@@ -50,7 +50,8 @@ class CalibrationCheck:
 
     def __repr__(self) -> str:
         verdict = "Passed" if self.passed else "FAILED"
-        return f"{verdict}, on {len(self.ranks):,} fits; {self.n_failed:,} more were flagged.\n{self.summary()}"
+        counts = f"on {len(self.ranks):,} fits; {self.n_failed:,} more were flagged"
+        return f"{verdict}, {counts}.\n{self.summary()}"
 
     def plot(self) -> "Figure":
         """Rank histograms, over the band that holds 99% of a uniform one's bars."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
@@ -90,12 +91,12 @@ def simulate_replicates(
         with jax.enable_x64(True):
             try:
                 block = jax.vmap(lambda key: simulate(key, **scenario))(
-                    jax.random.wrap_key_data(keys)
+                    jax.random.wrap_key_data(jnp.asarray(keys))
                 )
             except (TypeError, IndexError) as error:
                 raise InputError(
-                    f"simulate(key, **{scenario}) must be a JAX function that returns arrays of fixed "
-                    f"shapes: {str(error).splitlines()[0]}"
+                    f"simulate(key, **{scenario}) must be a JAX function that returns arrays of "
+                    f"fixed shapes: {str(error).splitlines()[0]}"
                 ) from error
             blocks.append(to_host(block))
     return take(concatenate(blocks), slice(start - first, stop - first))
@@ -104,7 +105,7 @@ def simulate_replicates(
 def analyse(
     arguments: Mapping[str, Any], data: Any, replicates: range, seed: str, keep_draws: bool = False
 ) -> Outcome:
-    """One analysis of a batch of data sets, which share one table and one reading of the formula."""
+    """One analysis of a batch of data sets, which share one table and one parsed formula."""
     if not isinstance(arguments, Mapping) or not {"formula", "value", "model"} & arguments.keys():
         raise InputError(
             "An analysis is a dict of the arguments of fit (with 'formula'), of kinetics (with "

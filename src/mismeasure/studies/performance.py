@@ -60,6 +60,6 @@ def measure(estimates: pd.DataFrame) -> pd.DataFrame:
         counts = len(used), len(fits) - len(used)
         rows += [
             (analysis, parameter, *each, *counts)
-            for each in _measures(used, fits["median"].notna().any())
+            for each in _measures(used, bool(fits["median"].count()))
         ]
     return pd.DataFrame(rows, columns=COLUMNS)

@@ -78,7 +78,7 @@ def zipped(parameter: str, scenarios: list[tuple[dict[str, Any], pd.DataFrame]])
 
 
 def mse_ratio(parameter: str, table: pd.DataFrame, settings: list[str]) -> Figure:
-    """`table` has the settings, `analysis`, the ratio as `value`, and the error variance as `truth`."""
+    """`table` has the settings, `analysis`, the ratio `value` and the error variance `truth`."""
 
     # The line runs along the last setting that changes the error; the others get a line each.
     def others(name: str) -> list[str]:

@@ -3,7 +3,7 @@
 import functools
 import html
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -30,11 +30,8 @@ class StudyResult:
         remaining: How many chunks other shards have still to finish.
     """
 
-    def __init__(
-        self, design: Design, folder: Folder, replicates: int, keep_alive: Any = None
-    ) -> None:
+    def __init__(self, design: Design, folder: Folder, replicates: int) -> None:
         self._design, self._folder, self._replicates = design, folder, replicates
-        self._keep_alive = keep_alive  # the temporary folder, if there was no `out`
         self.remaining = len(folder.remaining(len(design.scenarios), replicates))
 
     def _read(
@@ -172,7 +169,7 @@ class StudyResult:
         return kinds
 
     def plot(self, kind: str = "measures", parameter: str | None = None) -> "Figure":
-        """ "measures" by scenario, a "zip" plot of coverage, or the "ratio" of naive to corrected MSE.
+        """The `measures`, a `zip` plot of coverage, or the `ratio` of naive to corrected MSE.
 
         `parameter` is by default the first that `truth` names.
         """
@@ -182,8 +179,8 @@ class StudyResult:
         kinds = self._plots(parameter)
         if kind not in kinds:
             raise InputError(
-                f"The plots of {parameter!r} are {', '.join(kinds)}. 'ratio' needs a naive analysis, "
-                f"and error_sd[{parameter}] in the truth."
+                f"The plots of {parameter!r} are {', '.join(kinds)}. 'ratio' needs a naive "
+                f"analysis, and error_sd[{parameter}] in the truth."
             )
         return kinds[kind]()
 

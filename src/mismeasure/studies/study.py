@@ -5,7 +5,9 @@ import dataclasses
 import itertools
 import os
 import re
+import shutil
 import tempfile
+import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -38,7 +40,7 @@ class Study:
         scenarios: Each setting's values. Every combination is run.
         analyses: By name, the arguments of `fit`, `kinetics` or `sample` other than the data, or a
             function of the scenario that gives them. Every analysis sees the same data sets.
-        truth: `truth(**scenario)` gives the parameters' true values. A dict serves if they are fixed.
+        truth: `truth(**scenario)` gives the parameters' true values; or a dict of them.
         replicates: How many data sets a scenario gets unless `run` is told otherwise.
     """
 
@@ -106,8 +108,11 @@ class Study:
         index, shards = _read_shard(shard, out)
         design = self._design(checked_seed(seed))
         description = design.describe()
-        temporary = tempfile.TemporaryDirectory() if out is None else None
-        folder = Folder(Path(temporary.name if temporary else out), description, chunk_size)  # type: ignore[arg-type]
+        folder = Folder(
+            Path(tempfile.mkdtemp() if out is None else out).expanduser(), description, chunk_size
+        )
+        if out is None:
+            weakref.finalize(folder, shutil.rmtree, folder.path, ignore_errors=True)
         remaining = folder.remaining(len(design.scenarios), replicates)
         chunks = [chunk for place, chunk in remaining if place % shards == index]
 
@@ -122,7 +127,7 @@ class Study:
                 in_parallel(lambda chunk: keep(chunk, design.run(chunk)), chunks)
             else:
                 _run_on_dask(scheduler, design, chunks, keep)
-        result = StudyResult(design, folder, replicates, temporary)
+        result = StudyResult(design, folder, replicates)
         if out is not None and not result.remaining:
             result.save()
         return result
@@ -163,7 +168,8 @@ def _run_on_dask(
         if isinstance(scheduler, str)
         else contextlib.nullcontext(scheduler) as client
     ):
-        waiting, running, finishing = iter(chunks), {}, as_completed()
+        waiting, finishing = iter(chunks), as_completed()
+        running: dict[Any, Chunk] = {}
 
         def top_up() -> None:
             # Only a few wait at a time, which bounds the memory that their results hold.
