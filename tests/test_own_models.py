@@ -1,5 +1,8 @@
 """The engine, through `mm.sample`, against posteriors that are known exactly."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -140,3 +143,20 @@ def test_calibration_passes_a_right_likelihood_and_fails_a_wrong_one():
 def test_bad_models_and_data_are_refused(call, message):
     with pytest.raises(mm.InputError, match=message):
         call()
+
+
+def test_chunks_are_spread_over_several_devices():
+    program = """
+import threading, jax, numpy as np
+jax.config.update("jax_num_cpu_devices", 2)
+from mismeasure.engine import batching
+batching.on_cpu = lambda: False
+both = threading.Barrier(2, timeout=60)
+def double(chunk):
+    both.wait()
+    found = batching.batched(lambda x: 2 * x, width=2)(chunk)
+    return found, np.full(len(chunk), found.device.id)
+doubled, devices = batching.in_chunks(double, 2, np.arange(4.0))
+assert list(doubled) == [0, 2, 4, 6] and set(devices) == {0, 1}
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -10,6 +10,7 @@ _EXPORTS = {
     "estimators.simex": ["SimexOptions"],
     "fitting": ["compare", "fit", "fit_many"],
     "lifetimes": ["kaplan_meier", "life_table", "log_rank"],
+    "models.kinetics.simulator": ["simulate_kinetics"],
     "results.fit": ["Fit"],
     "studies": ["load_study"],
     "studies.calibration_check": ["sbc"],

@@ -5,10 +5,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from mismeasure.models.families import FAMILIES, LocationScale
+from mismeasure.models.kinetics.density import Assay, reading_log_density, triangle
 from mismeasure.models.laws import Censoring, Response, censored_log_likelihood
 from mismeasure.settings import one_of
 
-__all__ = ["censored"]
+__all__ = ["Assay", "censored", "reading_log_density", "triangle"]
 
 
 def censored(

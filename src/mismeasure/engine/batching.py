@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -16,6 +17,8 @@ from tqdm import tqdm
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+BYTES_PER_NUMBER = 512  # of `work`: 8 for a float64, times generous room for temporaries
+
 _WORKER = threading.local()
 _LOOKING_UP = threading.Lock()
 
@@ -24,12 +27,17 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+@functools.cache
+def _device_memory() -> int:
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**33)
+
+
 def lanes(work: int, most: int) -> int:
     """How many tasks, of `work` numbers each, to run side by side: a power of two.
 
     A CPU is fastest when a call fits its cache, and an accelerator when a call fills its memory.
     """
-    room = 2**19 if on_cpu() else 2**27
+    room = 2**19 if on_cpu() else _device_memory() // BYTES_PER_NUMBER
     return 1 << (max(1, min(most, room // work)).bit_length() - 1)
 
 
@@ -94,8 +102,11 @@ def batched(
                 shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
                 if hasattr(_WORKER, "stopping") and _WORKER.stopping.is_set():
                     raise CancelledError
+                device = getattr(_WORKER, "device", None) or jax.local_devices()[0]
                 with _LOOKING_UP:
-                    compiling, program = _program(function, static, structure, shapes, light)
+                    compiling, program = _program(
+                        function, static, structure, shapes, light, device
+                    )
                 with compiling:  # or two threads would each compile it
                     compiled = program()
                 piece = compiled(leaves)
@@ -108,7 +119,8 @@ def batched(
 
 @functools.lru_cache(maxsize=256)
 def _program(*signature: Any) -> tuple[Any, Callable[[], Any]]:
-    return threading.Lock(), functools.cache(lambda: _compile(*signature))
+    """The last of the signature is the device, which is the thread's default as it compiles."""
+    return threading.Lock(), functools.cache(lambda: _compile(*signature[:-1]))
 
 
 def _compile(
@@ -144,9 +156,9 @@ def _is_option(name: str, value: Any) -> bool:
 
 
 def workers() -> int:
-    """The cores that this process may use. One thread is enough to feed an accelerator."""
+    """A thread for each core that this process may use, or for each accelerator."""
     if not on_cpu():
-        return 1
+        return jax.local_device_count()
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -158,14 +170,16 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> li
     if len(items) == 1 or hasattr(_WORKER, "stopping"):  # the cores are already taken
         with jax.enable_x64(True):
             return [function(item) for item in items]
-    stopping = threading.Event()
+    stopping, devices = threading.Event(), itertools.cycle(jax.local_devices())
+
+    def enlist() -> None:
+        _WORKER.stopping, _WORKER.device = stopping, next(devices)
 
     def work(item: Item) -> Result:
-        _WORKER.stopping = stopping
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), jax.default_device(_WORKER.device):
             return function(item)
 
-    pool = ThreadPoolExecutor(workers())
+    pool = ThreadPoolExecutor(workers(), initializer=enlist)
     try:
         return list(pool.map(work, items))
     finally:
@@ -187,6 +201,6 @@ def in_chunks(function: Callable[..., Any], size: int, *batch: Any) -> Any:
         def run(first: int) -> Any:
             result = function(*take(batch, slice(first, first + size)))
             bar.update(min(size, total - first))
-            return result
+            return to_host(result)
 
         return concatenate(in_parallel(run, range(0, total, size)))

@@ -34,6 +34,7 @@ def panels(
     axes = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
     for axis in axes:
         axis.spines[["top", "right"]].set_visible(False)
+        axis.locator_params("x", nbins=5)
     return figure, axes
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from mismeasure.results.plots import panels, plain
 
@@ -102,7 +103,9 @@ def mse_ratio(parameter: str, table: pd.DataFrame, settings: list[str]) -> Figur
             )
         axis.axhline(1, color="0.5", linewidth=1)
         axis.set(xlabel="true error variance", ylabel="naive MSE / corrected MSE", yscale="log")
+        axis.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axis.yaxis.set_major_formatter("{x:g}")
+        axis.yaxis.set_minor_formatter("")
         axis.set_title(
             plain(f"{analysis}, {parameter}: below 1, correcting does harm"), fontsize="medium"
         )

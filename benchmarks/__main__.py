@@ -1,0 +1,165 @@
+"""Time each job in a process of its own, print the tables, and draw the ratios to the peers."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import pandas as pd
+
+from benchmarks import data, jobs
+from benchmarks.peers import cost
+from mismeasure.results import plots
+
+PEERS = Path(__file__).parent / "peers"
+Rows = Iterator[dict[str, Any]]
+# Each job's size, its data, and on how many of its data sets each peer is timed.
+COMPARISONS = {
+    "linear": (1000, lambda: data.regression(250, 16), {"Stan": 16, "JAGS": 8, "NumPyro": 8}),
+    "weibull": (1000, lambda: data.leukemia_like(64), {"Stan": 16, "JAGS": 4, "NumPyro": 64}),
+    "logistic": (64, lambda: data.framingham_like(2), {"Stan": 2, "JAGS": 1, "NumPyro": 2}),
+    "simex": (16, lambda: data.framingham_like(1), {"R glm": 1}),
+    "kinetics": (173, lambda: data.trajectories(173), {"Stan": 1, "NumPyro": 1}),
+}
+INSTALLED = {
+    "Stan": "CMDSTAN" in os.environ,
+    "JAGS": bool(shutil.which("jags") and shutil.which("Rscript")),
+    "R glm": bool(shutil.which("Rscript")),
+    "NumPyro": True,
+}
+
+
+def output(*command: Any, **environment: str) -> str:
+    arguments = list(map(str, command))
+    return subprocess.check_output(arguments, text=True, env=os.environ | environment)
+
+
+def seconds(*command: Any, **environment: str) -> float:
+    started = time.perf_counter()
+    output(*command, **environment)
+    return time.perf_counter() - started
+
+
+def run_job(name: str, size: int, *prefix: str) -> dict[str, float]:
+    return json.loads(output(*prefix, sys.executable, "-m", "benchmarks.jobs", name, size))
+
+
+def write_sets(frame: pd.DataFrame, folder: Path) -> list[Path]:
+    for number, own in frame.groupby("set"):
+        own.to_csv(folder / f"{number}.csv", index=False)
+    return [folder / f"{number}.csv" for number in frame["set"].unique()]
+
+
+def peer_cost(peer: str, name: str, files: list[Path]) -> float:
+    if peer == "R glm":
+        return float(output("Rscript", PEERS / "simex.R", files[0]))
+    if peer == "NumPyro":
+        return float(output(sys.executable, PEERS / "numpyro_models.py", "cost", name, *files))
+    return sum(cost.cost(peer.lower(), name, file) for file in files) / len(files)
+
+
+def beside_peers(folder: Path, only: list[str]) -> Rows:
+    """CPU seconds for each converged fit."""
+    for name, (size, make, peers) in COMPARISONS.items():
+        if only and name not in only:
+            continue
+        ours, files = run_job(f"peers/{name}", size), write_sets(make(), folder)
+        each = ours["cpu"] / ours["ok"]
+        for peer in filter(INSTALLED.get, peers):
+            theirs = peer_cost(peer, name, files[: peers[peer]])
+            row = {
+                "job": name,
+                "peer": peer,
+                "theirs": theirs,
+                "ours": each,
+                "ratio": theirs / each,
+            }
+            yield row | {key: ours[key] for key in ("compile", "MiB", "ok")}
+
+
+def whole_processes(folder: Path, only: list[str]) -> Rows:
+    """Seconds on the clock, compilation included."""
+    command, [file] = (
+        [sys.executable, "-m", "mismeasure"],
+        write_sets(data.framingham_like(1), folder),
+    )
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache")}
+    imports = "import blackjax, formulaic, jax, numpyro, optax, pandas"
+    timed = {
+        "fit, empty cache": lambda: seconds(*command, "fit", jobs.FRAMINGHAM, file, **cache),
+        "fit, warm cache": lambda: seconds(*command, "fit", jobs.FRAMINGHAM, file, **cache),
+        "a NumPyro script": lambda: seconds(
+            sys.executable, PEERS / "numpyro_models.py", "script", file
+        ),
+        "importing the dependencies": lambda: seconds(sys.executable, "-c", imports),
+        "study validation": lambda: seconds(*command, "study", "validation", **cache),
+        "study prior-sensitivity": lambda: seconds(*command, "study", "prior-sensitivity", **cache),
+    }
+    for name, measure in timed.items():
+        yield {"process": name, "seconds": measure()}
+    if INSTALLED["JAGS"]:
+        inputs = [cost.linear(own, "jags") for _, own in data.regression(250, 4).groupby("set")]
+        each = sum(sum(cost.run_jags("linear", *own, folder)) for own in inputs) / len(inputs)
+        yield {"process": "JAGS, 2,400 fits of 11,000 iterations (from 4)", "seconds": 2400 * each}
+
+
+def scaling(folder: Path, only: list[str]) -> Rows:
+    """Each job at two sizes, ten times apart, and a study on one core and on all."""
+    sizes = {f"rows/{name}": 500 for name in jobs.BY_ROWS}
+    sizes |= {"peers/linear": 256, "peers/kinetics": 50, "covariates": 3, "study": 128}
+    for name, size in sizes.items():
+        if not only or name.split("/")[-1] in only:
+            for each in (size, 10 * size):
+                yield {"job": name, "size": each} | run_job(name, each)
+    if shutil.which("taskset") and (not only or "study" in only):
+        yield {"job": "study, one core", "size": 1280} | run_job(
+            "study", 1280, "taskset", "-c", "0"
+        )
+
+
+def draw(table: pd.DataFrame, path: Path) -> None:
+    figure, axis = plots.single()
+    bars = axis.barh(table["job"] + " against " + table["peer"], table["ratio"], log=True)
+    axis.bar_label(bars, fmt="{:,.0f}×", padding=3)
+    axis.set(xlabel="their CPU time over ours", ylim=(len(table) - 0.5, -0.5))
+    figure.savefig(path, dpi=110)
+
+
+SECTIONS = {"peers": beside_peers, "processes": whole_processes, "scaling": scaling}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--only", nargs="+", default=[], metavar="JOB")
+    parser.add_argument("--without", nargs="+", choices=INSTALLED, default=[], metavar="PEER")
+    parser.add_argument("--figure", type=Path, default=Path("benchmarks.png"))
+    chosen = parser.parse_args()
+    INSTALLED.update(dict.fromkeys(chosen.without, False))
+    absent = [peer for peer, present in INSTALLED.items() if not present]
+    devices = [device.device_kind for device in jax.local_devices()]
+    print(f"jax {jax.__version__} on {devices}, {os.cpu_count()} cores. Peers left out: {absent}.")
+    for section in chosen.sections:
+        rows = []
+        with tempfile.TemporaryDirectory() as folder:
+            for row in SECTIONS[section](Path(folder), chosen.only):
+                print(row, file=sys.stderr)
+                rows.append(row)
+        table = pd.DataFrame(rows)
+        print(
+            f"\n{SECTIONS[section].__doc__}\n{table.to_string(index=False, float_format='{:.4g}'.format)}"
+        )
+        if section == "peers" and rows:
+            draw(table, chosen.figure)
+
+
+if __name__ == "__main__":
+    main()
