@@ -222,7 +222,8 @@ def kinetics(
     warn_of(notes)
     outcome = analysis.solve(problem, seed)
     summary = pd.DataFrame(outcome.summary[0], outcome.parameters, list(STATISTICS))
-    result = KineticsFit(problem, summary, outcome.status[0], *outcome.details, notes)
+    posterior, keep_every = outcome.details
+    result = KineticsFit(problem, summary, outcome.status[0], posterior, keep_every, notes)
     result.warn_unless_converged()
     return result
 

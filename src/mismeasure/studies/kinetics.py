@@ -22,8 +22,7 @@ TRUTH = {
 def simulate(key: Array, subjects: int, interval: int) -> dict[str, Array]:
     """A test every `interval` days, from 10 days before the usual peak to 18 days after."""
     tests = simulate_kinetics(key, subjects=subjects, times=jnp.arange(-10, 19, interval), **TRUTH)
-    positive = jnp.where(tests["value"] > 0, tests["value"], jnp.nan)
-    return {name: tests[name] for name in ("subject", "time", "value")} | {"positive": positive}
+    return {name: tests[name] for name in ("subject", "time", "value")}
 
 
 # A study needs each fit's mean and interval only roughly, since it averages over them.
@@ -42,8 +41,8 @@ STUDY = Study(
     analyses={
         "full": _FULL,
         "no-false-results": {**_FULL, "priors": {"weights": [1, 0, 0]}},
-        "non-detects-dropped": {**_FULL, "value": "positive", "priors": {"false_negative": 0}},
-        "non-detects-at-limit": {**_FULL, "censor": False},
+        # Without the limit there are no false results either, so compare this with the last.
+        "no-limit": {**_FULL, "censor": False},
     },
     truth=TRUTH,
     replicates=16,

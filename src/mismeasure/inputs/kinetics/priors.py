@@ -197,10 +197,9 @@ def _check(name: str, key: str, prior: Any, is_slope: bool) -> None:
             "The prior for 'peak_time' cannot be flat, because a peak far from every test always "
             "fits as well as false positives do. Give it ends, as in 'Uniform(-30, 30)'."
         )
-    if isinstance(prior, float) and not is_slope and name != "peak_time":
-        may_be_zero = name in (*SPREADS, *FALSE)
-        if prior < 0 or (prior == 0 and not may_be_zero) or (prior >= 1 and name in FALSE):
-            raise InputError(f"The prior for {key!r} fixes it at {prior:g}, which it cannot be.")
+    switched_off = prior == 0.0 and name in (*SPREADS, *FALSE)
+    if not (is_slope or name == "peak_time" or switched_off):
+        narrowed(key, prior, "itself", *_DOMAINS["logit" if name in FALSE else "log"])
 
 
 def _settle_weights(

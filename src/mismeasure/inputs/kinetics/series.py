@@ -128,4 +128,4 @@ def highest(scores: np.ndarray, subject: np.ndarray) -> np.ndarray:
 
 
 def is_indicator(design: np.ndarray) -> np.ndarray:
-    return np.isin(design, (0, 1)).all(axis=1)
+    return np.all(np.isin(design, (0, 1)), axis=1)

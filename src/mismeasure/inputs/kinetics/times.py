@@ -34,7 +34,7 @@ def as_dates(days: np.ndarray) -> pd.DatetimeIndex:
 def read_times(table: Table, name: str) -> Times:
     column = table.columns[name]
     if column.dtype.kind == "m":
-        return Times((column / _DAY).to_numpy(float, na_value=np.nan), unit="days")
+        return Times((pd.to_timedelta(column) / _DAY).to_numpy(float, na_value=np.nan), unit="days")
     if column.dtype.kind == "M":
         return _since_epoch(column)
     if table.is_text(name):

@@ -97,7 +97,9 @@ def read_results(table: Table, name: str, lod: float | str, scale: Scale) -> Res
         )
         stated = scale.level(limits)
     limit = np.where(marked, np.fmax(level, stated), stated)
-    return Results(np.where(marked, limit, np.maximum(level, limit)), limit, stated)
+    # A limit that was stored in single precision is still the limit.
+    hidden = marked | (level <= limit + 2e-7 * (1 + np.abs(limit)))
+    return Results(np.where(hidden, limit, level), limit, stated)
 
 
 def _read_cells(table: Table, name: str, scale: Scale) -> tuple[np.ndarray, np.ndarray]:

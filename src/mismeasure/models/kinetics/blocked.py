@@ -127,6 +127,6 @@ BLOCKED = Sampler(
     draws_per_ess=80,
     thinning=1,
     from_mode=False,
-    widest=8,
+    widest=1,  # on a CPU, what a wider call saves is lost in waiting for its slowest member
 )
 PATIENT_BLOCKED = dataclasses.replace(BLOCKED, warmup_blocks=8, draws_per_ess=40, thinning=4)

@@ -17,7 +17,6 @@ from mismeasure.engine import linalg
 from mismeasure.models.kinetics.model import TILE, Cohort, Kinetics, Parameters, combine
 from mismeasure.models.kinetics.proposals import (
     LOGISTIC_SCALE,
-    Guide,
     accepted,
     logistic,
     logistic_log_density,
@@ -54,7 +53,7 @@ class StandIns(NamedTuple):
     basis: Array  # (trait, direction, column)
     information: Array  # (trait, direction)
     spread_sd: Array
-    peak_time_sd: Array
+    peak_time: tuple[Array, Array]  # mean and SD
 
     @classmethod
     def of(cls, data: Cohort) -> "StandIns":
@@ -67,7 +66,7 @@ class StandIns(NamedTuple):
             directions.mT * sd[:, None],
             jnp.maximum(information, 0),
             data.priors.spreads.gaussian()[1],
-            data.priors.peak_time.gaussian()[1],
+            data.priors.peak_time.gaussian(),
         )
 
 
@@ -126,26 +125,32 @@ class Moves:
         return jnp.vstack([traits, peak_time]), jnp.zeros_like(peak_time)
 
     def _leap(self, chain: Chain, uniform: Array) -> Proposal:
-        """Reach another mode: redraw some traits from the population, and perhaps move the peak.
-
-        It moves by the gap between two of the subject's positive tests, plus a heavy-tailed step.
-        """
-        old, free, data = chain.at.subjects, self.guides.subjects.free, self.data
+        """Reach another mode: redraw some traits from the population, and mostly move the peak."""
+        old, free = chain.at.subjects, self.guides.subjects.free
         mean, sd = self._expected(chain.at)
         scale = jnp.where(free[:3], LOGISTIC_SCALE * sd, 1)
-        # One uniform's leading bits choose what changes, and the rest set the step.
-        choices, rest = jnp.divmod(uniform[3] * 16, 1)
-        chosen = free & (((choices.astype(int) >> np.arange(4)[:, None]) & 1) == 1)
-        noise = logistic(uniform[:3])
-        back = logistic_log_density((old[:3] - mean) / scale, chosen[:3])
+        # One uniform's leading bits choose what changes, and the rest are a uniform of their own.
+        choices, rest = jnp.divmod(uniform[3] * 32, 1)
+        bits = ((choices.astype(int) >> np.arange(5)[:, None]) & 1) == 1
+        chosen, noise = free[:3] & bits[:3], logistic(uniform[:3])
+        log_ratio = logistic_log_density((old[:3] - mean) / scale, chosen)
+        log_ratio -= logistic_log_density(noise, chosen)
 
-        places = data.first_detected + (uniform[4:] * data.count_detected).astype(int)
+        step = (2 * rest - 1) / (1 - jnp.abs(2 * rest - 1))  # of density ½ / (1 + |step|)²
+        centre, spread = self.stand_ins.peak_time
+        afresh, across = free[3] & bits[3], free[3] & bits[4]
+        hop = old[3] + across * (self._gaps(uniform[4:]) + 0.3 * spread * step)
+        back = jnp.log((1 + jnp.abs(step)) / (1 + jnp.abs(old[3] - centre) / spread))
+        traits = jnp.where(chosen, mean + scale * noise, old[:3])
+        new = jnp.vstack([traits, jnp.where(afresh, centre + spread * step, hop)])
+        return new, log_ratio + jnp.where(afresh, 2 * back, 0)
+
+    def _gaps(self, uniform: Array) -> Array:
+        """The time between two of each subject's positive tests, taken at random."""
+        data = self.data
+        places = data.first_detected + (uniform * data.count_detected).astype(int)
         ends = data.detected.time.at[places % TILE, places // TILE].get(mode="clip")
-        centred = 2 * (rest + 2.0**-20) - 1
-        jitter = 0.3 * self.stand_ins.peak_time_sd * centred / (1 - jnp.abs(centred))
-        gap = jnp.where(data.count_detected > 0, ends[0] - ends[1], 0)
-        new = jnp.vstack([mean + scale * noise, old[3] + gap + jitter])
-        return jnp.where(chosen, new, old), back - logistic_log_density(noise, chosen[:3])
+        return jnp.where(data.count_detected > 0, ends[0] - ends[1], 0)
 
     def _expected(self, at: Parameters) -> tuple[Array, Array]:
         """The mean and SD of subjects' traits before their readings are seen."""
@@ -202,8 +207,10 @@ class Moves:
         trait = self._pick_trait(uniform[-2])
         chosen, guide = jnp.arange(3) == trait, self.guides.subjects
         step = chosen * jnp.exp(log_step) * self.guides.population.step(uniform[:-2, None])
+        # The SD itself takes the step, because its logarithm would wander for long near zero.
+        growth = jnp.log1p(step[-1] * jnp.exp(self.guides.population.mean[-1] - old.spreads))
         new = old._replace(
-            coefficients=old.coefficients + step[:-1].T, spreads=old.spreads + step[-1]
+            coefficients=old.coefficients + step[:-1].T, spreads=old.spreads + growth
         )
         (mean, sd), (new_mean, new_sd) = (self._conditional(at, trait) for at in (old, new))
         change = new_mean + new_sd / sd * (old.subjects[trait] - mean) - old.subjects[trait]
@@ -221,6 +228,7 @@ class Moves:
             )
 
         log_ratio = log_prior(new) - log_prior(old) + jnp.sum(self.data.real * jnp.log(new_sd / sd))
+        log_ratio -= growth.sum()
         new = new._replace(subjects=jnp.where(self.data.real, new.subjects, old.subjects))
         chain, moved = self._try_all(chain, new, log_ratio, uniform[-1])
         log_step = tuned(log_step, moved, self.gain * chosen)
@@ -259,8 +267,7 @@ class Moves:
     ) -> tuple[Chain, Array]:
         log_likelihoods = self.model.log_likelihoods(at.subjects, at.assay, self.data)
         moved = accepted(log_ratio + jnp.sum(log_likelihoods - chain.log_likelihoods), uniform)
-        new = _choose(moved, (at, log_likelihoods), (chain.at, chain.log_likelihoods))
-        return Chain(*new, chain.log_steps), moved
+        return _choose(moved, Chain(at, log_likelihoods, chain.log_steps), chain), moved
 
     def update_coefficients(self, chain: Chain, uniform: Array, memory: Array) -> Chain:
         """Regress the subjects' traits on the design. Takes (column + 1, trait).

@@ -42,7 +42,7 @@ class Density:
 class VectorPrior:
     """Its methods take linked values, with the parameters on the last axis."""
 
-    links: tuple[Link, ...] = _static()
+    links: tuple[Link, ...] = dataclasses.field(metadata={"static": True})
     densities: tuple[Density, ...]
     limits: Limits  # linked
     fixed: Array  # as users see them, since a fixed 0 has no logarithm
@@ -73,13 +73,13 @@ class VectorPrior:
         return jnp.where(inside, jnp.stack(parts, axis=-1), -jnp.inf)
 
     def locate(self, raw: Array, guess: Array | None = None) -> tuple[Array, Array]:
-        """Linked values within the limits, near the guess where `raw` is 0, and the log Jacobian."""
+        """Linked values within the limits, near the guess if `raw` is 0, and the log Jacobian."""
         guess = self.guess if guess is None else guess
         limited, log_jacobian = _restrict(raw, self.limits, Anchor(guess, self.unit, None))
         return jnp.where(self.limits.are(Kind.REAL), guess + self.unit * raw, limited), log_jacobian
 
     def quantiles(self, probabilities: Array) -> Array:
-        """Linked, by quadrature, as (probability, parameter). They mean nothing for a flat prior."""
+        """Linked, by quadrature, as (probability, parameter). A flat prior's mean nothing."""
 
         def on_grid(centre: Array, unit: Array, wanted: Array) -> Array:
             edges = centre + unit * _GRID[:, None]

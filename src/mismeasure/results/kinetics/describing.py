@@ -8,7 +8,7 @@ import pandas as pd
 
 from mismeasure.inputs.kinetics.priors import FALSE, SPREADS, Beliefs
 from mismeasure.inputs.kinetics.problem import KineticsProblem
-from mismeasure.inputs.kinetics.series import Scales
+from mismeasure.inputs.kinetics.series import Scales, Series
 from mismeasure.inputs.kinetics.times import as_dates
 from mismeasure.results.describing import describe_distribution
 
@@ -47,7 +47,17 @@ def cautions(problem: KineticsProblem) -> list[str]:
             f"Kept {subjects(kept)} with no positive reading, as infections that the tests missed. "
             "If they were never infected, remove them: they pull peak, rise and fall down."
         )
+    if any(map(_piles_up, problem.series.values())):
+        notes.append(
+            f"No test is a non-detect, yet many share the weakest {problem.description.value}. If "
+            "that value stands for a non-detect, give it as lod."
+        )
     return notes
+
+
+def _piles_up(series: Series) -> bool:
+    ties = np.sum(series.height == series.height.min())
+    return bool(series.detected.all() and ties >= max(4, 0.1 * len(series.height)))
 
 
 def remarks(problem: KineticsProblem) -> list[str]:
@@ -78,8 +88,8 @@ def heading(problem: KineticsProblem) -> list[str]:
         f"{counted(len(series.codes), 'subject')}, {counted(len(series.time), 'test')}: "
         f"{series.detected.sum():,} positive, {np.sum(~series.detected):,} non-detects"
         + ("." if asked.censor else " taken as readings at the limit."),
-        f"{limit}; peak is in {asked.scale.unit} beyond {value(series.baseline):.6g}; rise and fall "
-        f"are in {problem.times.unit or f'units of {asked.time}'}; {clock}.",
+        f"{limit}; peak is in {asked.scale.unit} beyond {value(series.baseline):.6g}; rise and "
+        f"fall are in {problem.times.unit or f'units of {asked.time}'}; {clock}.",
     ]
     if columns := problem.beliefs.columns:
         at = [f"{name} = {x:.4g}" for name, x in zip(columns, series.centres[1:], strict=True)]

@@ -111,7 +111,7 @@ class JointDraws:
 def medians(
     population: Mapping[str, np.ndarray], columns: list[str], design: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """Each trait's median as (row, chain, draw), for a design of (column, row) with no intercept."""
+    """Each trait's median as (row, chain, draw). The design is (column, row), less intercept."""
 
     def median(trait: str) -> np.ndarray:
         slopes = np.array([population[f"{trait}[{column}]"] for column in columns])

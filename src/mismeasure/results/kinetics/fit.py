@@ -62,11 +62,12 @@ class KineticsFit(Fit):
             return
         own = np.array(list(self._joint.summaries.values()))
         poor = (own[..., _RHAT] > MOST_SUBJECT_RHAT) | (own[..., _ESS] < LEAST_SUBJECT_ESS)
-        self.poorly_mixed = self._labels[poor.any(axis=0)].tolist()
+        self.poorly_mixed = self._labels[np.flatnonzero(poor.any(axis=0))].tolist()
         if self.poorly_mixed and not problem.beliefs.model.lone:
             self.notes.append(
                 f"The own parameters of {describing.counted(len(self.poorly_mixed), 'subject')} "
-                f"mixed badly, so do not rely on their curves: {describing.listed(self.poorly_mixed)}."
+                "mixed badly, so do not rely on their curves (see poorly_mixed): "
+                f"{describing.listed(self.poorly_mixed)}."
             )
         if len(resting := self.identifiability().query("rests_on_prior").index):
             rest = "it rests on its prior" if len(resting) == 1 else "each rests on its prior"
@@ -174,7 +175,7 @@ class KineticsFit(Fit):
                 name: table.values(name, as_factor=True)
                 if name in encoder.categories
                 else table.numbers_or_truth(name)
-                for name in self._problem.covariates
+                for name in map(str, self._problem.covariates)
             },
             pd.RangeIndex(len(table)),
         )
@@ -321,7 +322,7 @@ class KineticsFit(Fit):
             shares = self.identifiability()["narrowing"]
             table["narrowing"] = ["" if np.isnan(x) else f"{round(100 * x)}%" for x in shares]
         if self.draws and 0 < sum(len(each) - 1 for each in self._levels.values()) <= MOST_GROUPS:
-            differences = self.contrasts().xs("difference", level="measure")
+            differences: Any = self.contrasts().xs("difference", level="measure")
             for title, own in differences.groupby(level="contrast", sort=False):
                 text = for_reading(own.droplevel("contrast").drop(columns="p_greater"))
                 text["p_greater"] = own["p_greater"].map("{:.3f}".format).to_numpy()

@@ -43,10 +43,10 @@ def subjects(
                 *series.time[mine & series.detected],
             ]
         )
-        grid = np.linspace(*(ends.min() + np.array([-0.15, 1.15]) * np.ptp(ends)), 200)
+        grid = ends.min() + np.linspace(-0.15, 1.15, 200) * np.ptp(ends)
         curve = interval(draws.curves([subject], grid))
         band(axis, grid, _values(problem, curve), "curve, with 95% band", "C0")
-        top, suspect = max(top, curve["upper"].max()), chances > SUSPECT
+        top, suspect = max(top, 1.25 * curve["estimate"].max()), chances > SUSPECT
         for label, rows, style in (
             ("positive", series.detected, {"marker": "o", "color": "0.15"}),
             ("non-detect", ~series.detected, {"marker": "v", "color": "0.45", "mfc": "white"}),
