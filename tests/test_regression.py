@@ -1,4 +1,5 @@
 import logging
+import pickle
 import subprocess
 import sys
 
@@ -204,6 +205,11 @@ def test_checks_pass_a_right_model_and_catch_a_skewed_exposure(fitted):
     skew = np.random.default_rng(0).exponential(2, 250)
     skewed = mm.fit(VALIDATED, DATA.assign(w=DATA.w + skew, x=DATA.x + skew))
     assert skewed.check_exposure().loc[("w", "skewness"), "p_value"] < 0.005
+
+
+def test_a_fit_survives_pickling(fitted):
+    restored = pickle.loads(pickle.dumps(fitted))
+    pd.testing.assert_frame_equal(restored.predict(DATA[:3]), fitted.predict(DATA[:3]))
 
 
 def test_export_to_arviz(fitted):

@@ -187,16 +187,16 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> li
         pool.shutdown(cancel_futures=True)
 
 
-def progress(total: int | None, unit: str) -> tqdm:
+def progress(total: int | None, unit: str, shown: bool = True) -> tqdm:
     """A bar that shows on a terminal once the work has lasted a while, and never in a pipe."""
-    nested = hasattr(_WORKER, "stopping")
-    return tqdm(total=total, unit=f" {unit}", delay=2, leave=False, disable=nested or None)
+    hidden = not shown or hasattr(_WORKER, "stopping")  # a worker's caller has the bar
+    return tqdm(total=total, unit=f" {unit}", delay=2, leave=False, disable=hidden or None)
 
 
 def in_chunks(function: Callable[..., Any], size: int, *batch: Any) -> Any:
     """`function` of each run of `size` data sets, in parallel, joined again."""
     total = batch_size(batch)
-    with progress(total, "data sets") as bar:
+    with progress(total, "data sets", shown=total > 1) as bar:
 
         def run(first: int) -> Any:
             result = function(*take(batch, slice(first, first + size)))

@@ -16,6 +16,7 @@ from mismeasure.engine.batching import (
     in_chunks,
     lanes,
     on_cpu,
+    progress,
     take,
     to_host,
     workers,
@@ -142,11 +143,20 @@ class _Attempt:
         data = take(data, active)
         state = self._warm_up(data, take(mode, active), keys[active])
 
+        with progress(None, "draws", shown=self.run.alone) as bar:
+            self._sample(result, active, data, state, bar)
+        return result
+
+    def _sample(
+        self, result: Posterior, active: np.ndarray, data: Any, state: Any, bar: Any
+    ) -> None:
+        """Add blocks of draws, recording each data set and dropping it as it finishes."""
         blocks: list[Block] = []
         due = np.full(len(active), self.most_blocks)
         while active.size:
             state, block = self._call(self.sampler.advance, self.model)(data, state)
             blocks.append(block)
+            bar.update(self.block_size)
             if len(blocks) == 1 and not self.run.draws:
                 efficiency = _reduce(diagnostics.rough_efficiency, block.draws)
                 efficiency = np.fmin.reduce(efficiency, axis=1)
@@ -166,7 +176,6 @@ class _Attempt:
                 self._record(result, active[done], *outcome)
                 left = np.delete(np.arange(len(active)), done)
                 active, due, data, state, blocks = take((active, due, data, state, blocks), left)
-        return result
 
     def _blank(self, status: np.ndarray, parameters: int) -> Posterior:
         size = len(status)

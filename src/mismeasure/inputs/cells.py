@@ -17,6 +17,7 @@ _PLAIN = r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[iI]nf(inity)?)"
 _GROUPED = r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"
 _EITHER = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"  # a decimal in one country and a thousand in another
 _SPACED = "(\\d)[ \xa0\u202f'’](\\d{3})"
+_BLANK = " \t\r\n\xa0\u200b\u3000\ufeff\0"
 _SWAP = str.maketrans(",.", ".,")
 
 DecimalMark = Literal[".", ","]
@@ -24,7 +25,7 @@ DecimalMark = Literal[".", ","]
 
 def tidy(column: pd.Series) -> pd.Series:
     """Cells as trimmed text, with "" for a missing one."""
-    text = column.astype("string").fillna("").str.strip()
+    text = column.astype("string").fillna("").str.strip(_BLANK)
     return text.mask(text.isin(MISSING), "")
 
 

@@ -98,7 +98,6 @@ class Expression:
     def __str__(self) -> str:
         return self.column or self.source
 
-    @functools.cached_property
     def _code(self) -> Any:
         tree = renamed(self.tree, lambda name: f"_column_{self.columns.index(name)}")
         return compile(ast.Expression(tree), "<formula>", "eval")
@@ -108,7 +107,7 @@ class Expression:
         names = {f"_column_{i}": columns[name] for i, name in enumerate(self.columns)}
         try:
             with np.errstate(all="ignore"):
-                return eval(self._code, {**functions, **names})
+                return eval(self._code(), {**functions, **names})
         except Exception as error:
             raise InputError(f"Cannot work out {self}: {error}.") from error
 

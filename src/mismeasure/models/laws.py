@@ -25,6 +25,10 @@ class Law(NamedTuple):
     invert_log_sf: Callable[[Array], Array]  # the quantile, for the far upper tail
     mgf: Callable[[Any], Array]  # E exp(σ·ε)
 
+    def __reduce__(self) -> str:
+        """Pickle by name, as functions are."""
+        return next(name for name, value in globals().items() if value is self)
+
 
 def log1mexp(x: Array) -> Array:
     """log(1 − eˣ) for x < 0, by Mächler's two branches."""

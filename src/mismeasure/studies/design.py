@@ -170,8 +170,9 @@ class Design:
     def run(self, chunk: Chunk) -> pd.DataFrame:
         scenario, replicates = self.scenarios[chunk.scenario], range(chunk.start, chunk.stop)
         data = simulate_replicates(self.simulate, scenario, self.seed, chunk.start, chunk.stop)
-        tables = {}
-        for name, arguments in self.analyses[chunk.scenario].items():
+        analyses, tables = self.analyses[chunk.scenario], {}
+        # Neighbouring chunks go in opposite orders, so that their threads compile different code.
+        for name, arguments in list(analyses.items())[:: -1 if chunk.scenario % 2 else 1]:
             try:
                 outcome = analyse(
                     arguments, data, replicates, f"{self.seed}/{identify(scenario)}/{name}"
@@ -179,7 +180,7 @@ class Design:
             except InputError as error:
                 raise InputError(f"In the analysis {name!r} of {scenario}: {error}") from error
             tables[name] = outcome.stacked("replicate", replicates).assign(analysis=name)
-        table = pd.concat(tables.values(), ignore_index=True)
+        table = pd.concat([tables[name] for name in analyses], ignore_index=True)
         truth, known = self.truths[chunk.scenario], table["parameter"].unique()
         if not truth.keys() & set(known):
             raise InputError(
