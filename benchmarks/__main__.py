@@ -154,9 +154,8 @@ def main() -> None:
                 print(row, file=sys.stderr)
                 rows.append(row)
         table = pd.DataFrame(rows)
-        print(
-            f"\n{SECTIONS[section].__doc__}\n{table.to_string(index=False, float_format='{:.4g}'.format)}"
-        )
+        print(f"\n{SECTIONS[section].__doc__}")
+        print(table.to_string(index=False, float_format="{:.4g}".format))
         if section == "peers" and rows:
             draw(table, chosen.figure)
 

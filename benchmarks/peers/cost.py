@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Print what a peer pays for one fit: CPU seconds to a smallest bulk ESS of 1,000, warm-up included.
+"""Print what a peer pays for a fit: CPU seconds to a smallest bulk ESS of 1,000, with warm-up.
 
     cost.py {jags,stan} {linear,logistic,weibull,kinetics} FILE.csv [FILE.csv ...]
 

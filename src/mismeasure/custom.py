@@ -16,7 +16,7 @@ from mismeasure import settings
 from mismeasure.analysis import Outcome
 from mismeasure.engine import driver, markov
 from mismeasure.engine.base import Status
-from mismeasure.engine.batching import keys_for, repeat, take
+from mismeasure.engine.batching import ONE_AT_A_TIME, keys_for, repeat, take
 from mismeasure.engine.diagnostics import STATISTICS
 from mismeasure.engine.independence import CAUTIOUS_INDEPENDENCE, INDEPENDENCE
 from mismeasure.errors import InputError
@@ -101,7 +101,7 @@ def sample_batch(
     arrays = jax.tree.map(
         lambda each: each if labels and each.ndim else repeat(each, count), arrays
     )
-    with jax.enable_x64(True):
+    with ONE_AT_A_TIME, jax.enable_x64(True):
         density, start, names = _bind(model, take(arrays, 0), constants)
 
     if sampler == "auto" and len(start) > MOST_FOR_INDEPENDENCE:

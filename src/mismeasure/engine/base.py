@@ -74,6 +74,10 @@ class Model:
         """A `Status` for what the model alone can tell from extreme draws, given one a row."""
         return jnp.asarray(Status.OK)
 
+    def is_proper(self, data: Any) -> bool:
+        """Whether the density is sure to integrate, so that failing to find its mode proves nothing."""
+        return False
+
     def refined(self) -> Self | None:
         """The same model computed more exactly, if there is one."""
         return None

@@ -21,6 +21,8 @@ BYTES_PER_NUMBER = 512  # of `work`: 8 for a float64, times generous room for te
 
 _WORKER = threading.local()
 _LOOKING_UP = threading.Lock()
+# Held while users' own Python runs, since NumPyro's handlers, for one, are not safe in threads.
+ONE_AT_A_TIME = threading.RLock()
 
 
 def on_cpu() -> bool:
@@ -142,7 +144,9 @@ def _compile(
         "xla_cpu_experimental_ynn_fusion_type": "",
     }
     known = {name: value for name, value in options.items() if on_cpu() and _is_option(name, value)}
-    return jax.jit(mapped).lower(arguments).compile(compiler_options=known)
+    with ONE_AT_A_TIME:
+        traced = jax.jit(mapped).trace(arguments)
+    return traced.lower().compile(compiler_options=known)
 
 
 @functools.cache

@@ -169,7 +169,7 @@ class _Attempt:
             summary = _reduce(diagnostics.summarise, whole.draws)
             ess, mixed = np.fmin.reduce(summary[..., _ESS], axis=1), self._mixed(summary)
             due[ready] = self._blocks_needed(len(blocks), ess, at_least=1.2 * len(blocks))
-            ended = mixed | (len(blocks) >= self.most_blocks)
+            ended = mixed | self._hopeless(len(blocks), ess, whole.divergent)
             if ended.any():
                 done = ready[ended]
                 outcome = (take(data, done), take(whole, ended), summary[ended], mixed[ended])
@@ -209,6 +209,16 @@ class _Attempt:
         growth = 1.1 * self.run.ess / np.maximum(np.nan_to_num(ess), 1)
         needed = np.clip(blocks * growth, at_least, max(8, self.run.ess / 125, 4 * blocks))
         return np.minimum(np.ceil(needed), self.most_blocks).astype(int)
+
+    def _hopeless(self, blocks: int, ess: np.ndarray, divergent: Any) -> np.ndarray:
+        """Whether the cap is reached, or running on to it could not help."""
+        allowed = MOST_DIVERGENT_SHARE * self.most_blocks * self.block_size
+        too_slow = (blocks >= 8) & (ess * self.most_blocks / blocks < 0.2 * self.run.ess)
+        return (
+            (blocks >= self.most_blocks)
+            | too_slow
+            | np.asarray(divergent.sum(axis=(1, 2)) > allowed)
+        )
 
     def _mixed(self, summary: np.ndarray) -> np.ndarray:
         ess = min(LEAST_ESS, self.run.ess) if self.run.draws else self.run.ess

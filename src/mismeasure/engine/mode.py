@@ -51,6 +51,10 @@ def find_mode(model: Model, data: Any, exact: bool = False) -> tuple[Mode, Array
         mode = minimise(loss, _autodiff(loss, work), start)
     else:
         mode = minimise(loss, _differences(loss, work), start, tolerance=5e-4)
+    if model.is_proper(data):
+        lost = mode.status == Status.NO_MODE
+        root = jnp.where(lost, 0.1 * jnp.eye(len(start)), mode.root)
+        mode = mode._replace(root=root, status=jnp.where(lost, Status.OK, mode.status))
     reach = 2 * (mode.root / jnp.linalg.norm(mode.root, axis=1, keepdims=True)) @ mode.root.T
     reach /= jnp.maximum(1, jnp.abs(reach).max(axis=1, keepdims=True) / LONGEST_STEP)
     probes = mode.position + jnp.concatenate([reach, -reach])

@@ -91,7 +91,10 @@ def locate(
     raw = unpack(structure, priors, position, fixed=False)
     for j, attenuation in frame.attenuations.items():
         pair = Slot("exposure_sd", j), Slot("error_sd", j)
-        if all(priors.limits[slot].kinds == (Kind.ABOVE,) for slot in pair):
+        if all(len(priors.limits[slot].free) for slot in pair):
+            k = structure.own_slope(j)
+            if structure.family.is_linear and k is not None and len(priors.limits[SCALE].free):
+                raw = _above_least_reliability(raw, frame, j, k)
             raw |= zip(pair, _split_spread(raw[pair[0]], raw[pair[1]], attenuation), strict=True)
 
     values: Values = {}
@@ -110,29 +113,26 @@ def locate(
     values[COEFFICIENTS], change = _coefficients(
         structure, priors, frame, values, raw, reliabilities
     )
-    log_jacobian += change
-    slopes = {j: structure.own_slope(j) for j in reliabilities}
-    if structure.family.is_linear and slopes and priors.limits[SCALE].kinds == (Kind.ABOVE,):
-        unseen = sum(
-            (values[COEFFICIENTS][k] * values["exposure_sd", j]) ** 2 * (1 - reliabilities[j])
-            for j, k in slopes.items()
-            if k is not None
-        )
-        values[SCALE], change = _less_unseen(values[SCALE], priors.limits[SCALE].lower, unseen)
-        log_jacobian += change
-    return values, log_jacobian
+    return values, log_jacobian + change
 
 
-def _less_unseen(total: Array, least: Array, unseen: Any) -> tuple[Array, Array]:
-    """σ from the outcome's SD given the readings: σ² = total² − unseen, bent to stay above 0."""
-    share = unseen / (total - least) ** 2
-    bend = jnp.sqrt((1 - share) ** 2 + 0.04)
-    left = 0.02 / (
-        bend - (1 - share)
-    )  # = (1 − share + bend) / 2, which cancels when share is large
-    return least + (total - least) * jnp.sqrt(left), jnp.sum(
-        jnp.log(left * (1 + share / bend) ** 2)
-    ) / 2
+def _above_least_reliability(raw: Values, frame: Frame, j: int, k: int) -> Values:
+    """For a linear outcome, σ² > 0 needs the odds of the reliability to exceed b²W/V.
+
+    Here b is the naive slope, and W and V are the variances of the reading and of the outcome given
+    it. The coordinates are log V and the log of the odds' excess, and this turns them into log σ and
+    the log odds. It shifts the two by opposite amounts that depend on their sum: its Jacobian is 1.
+    """
+    attenuation, whitening = frame.attenuations[j], frame.anchors[COEFFICIENTS].whitening
+    assert whitening is not None
+    start, odds = attenuation.reliability, Slot("error_sd", j)
+    slope = (whitening.origin[k] + whitening.spread[k] @ raw[COEFFICIENTS]) / attenuation.average(
+        start
+    )
+    unseen = frame.anchors[Slot("exposure_sd", j)].start ** 2 * (1 - attenuation.average(start))
+    growth = jnp.exp(2 * (raw["exposure_sd", j] - raw[SCALE] - raw[odds]))
+    shift = jnp.log1p(growth * slope**2 * unseen / frame.anchors[SCALE].start ** 2) / 2
+    return raw | {odds: raw[odds] + shift, SCALE: raw[SCALE] - shift}
 
 
 def _split_spread(total: Any, odds: Any, attenuation: Attenuation) -> tuple[Array, Array]:

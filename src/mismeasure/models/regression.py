@@ -50,6 +50,11 @@ class Regression(Model):
             return dataclasses.replace(self, fineness=self.fineness + 1)
         return None
 
+    def is_proper(self, data: Data) -> bool:
+        return self.with_priors and all(
+            each.distribution is not None for each in data.priors.densities
+        )
+
     def work(self, data: Data) -> int:
         rows = data.rows.used.shape[-1]
         if data.rows.share is not None:

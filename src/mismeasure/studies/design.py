@@ -15,7 +15,7 @@ import pandas as pd
 
 from mismeasure.analysis import Analysis, Outcome
 from mismeasure.custom import sample_batch
-from mismeasure.engine.batching import concatenate, keys_for, take, to_host
+from mismeasure.engine.batching import ONE_AT_A_TIME, concatenate, keys_for, take, to_host
 from mismeasure.engine.diagnostics import STATISTICS
 from mismeasure.errors import InputError
 from mismeasure.inputs.table import Table
@@ -88,7 +88,7 @@ def simulate_replicates(
     first, blocks = start - start % SIMULATED_TOGETHER, []
     for edge in range(first, stop, SIMULATED_TOGETHER):
         keys = keys_for(f"{seed}/{identify(scenario)}", range(edge, edge + SIMULATED_TOGETHER))
-        with jax.enable_x64(True):
+        with ONE_AT_A_TIME, jax.enable_x64(True):
             try:
                 block = jax.vmap(lambda key: simulate(key, **scenario))(
                     jax.random.wrap_key_data(jnp.asarray(keys))
@@ -119,7 +119,8 @@ def analyse(
     if "value" in arguments:
         from mismeasure.trajectories import KineticsAnalysis as kind
     try:
-        analysis = kind.of(**arguments, alone=False)
+        with ONE_AT_A_TIME:
+            analysis = kind.of(**arguments, alone=False)
     except TypeError as error:
         raise InputError(f"An analysis has an argument that cannot be used: {error}.") from error
     if keep_draws:
@@ -128,7 +129,9 @@ def analyse(
     length = next(iter(columns.values())).shape[1]
     flat = {name: each.ravel() for name, each in columns.items()}
     flat["replicate"] = np.repeat(replicates, length)
-    return analysis.solve(analysis.pose(Table(flat, analysis.columns, "replicate")), seed)
+    with ONE_AT_A_TIME:
+        problem = analysis.pose(Table(flat, analysis.columns, "replicate"))
+    return analysis.solve(problem, seed)
 
 
 def as_columns(data: Any) -> dict[str, np.ndarray]:
