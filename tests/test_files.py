@@ -111,3 +111,9 @@ def test_numbers_survive_any_notation(numbers, style, commas):
     read, unreadable = cells.to_numbers(text, cells.decimal_mark([text]))
     assert not unreadable.any()
     assert list(read) == [float(each.replace(",", "")) for each in written]
+
+
+def test_a_file_keeps_every_digit(tmp_path):
+    values = np.random.default_rng(0).normal(size=2000) * 10.0 ** np.arange(-10, 10).repeat(100)
+    pd.DataFrame({"v": values}).to_csv(tmp_path / "data.csv")
+    np.testing.assert_array_equal(Table(tmp_path / "data.csv", ["v"]).numbers("v"), values)

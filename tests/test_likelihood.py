@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import ROMANN, VALIDATED, linear_data, pose, prepared
 from hypothesis import given
@@ -135,3 +136,15 @@ def test_a_prior_is_a_density_on_the_quantity_that_its_key_names():
         * np.exp(0.3)
     )
     assert ours == pytest.approx(np.log(expected))
+
+
+def test_an_external_non_detect_adds_its_probability_and_nothing_else():
+    main = linear_data(n=60, m=20)
+    both = pd.concat([main, pd.DataFrame({"w": [-1.0], "x": [-0.7]})], ignore_index=True)
+    vector, totals = np.array([0.1, 0.5, 0.2, 1.0, 0.4, 0.0, 0.7, 0.6]), []
+    for frame in (main, both):
+        problem = pose("y ~ me(w, reference=x, lod=-1) + z", frame)
+        data, model = prepared(problem), Regression(problem.layout.structure)
+        log_likelihood = jax.jit(Regression.log_likelihood, static_argnums=0)
+        totals.append(log_likelihood(model, model.unpack(vector, data), data))
+    assert totals[1] - totals[0] == pytest.approx(stats.norm.logcdf(-1, -0.7, 0.4))

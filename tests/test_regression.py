@@ -165,7 +165,7 @@ def test_separation_is_reported_under_flat_priors_and_survived_under_the_default
         assert not mm.fit("case ~ site", frame, priors={"coefficients": "flat"}).converged
     with pytest.warns(mm.DataWarning, match="prior"):
         assert mm.fit("case ~ site", frame).converged
-    with pytest.warns(mm.ConvergenceWarning, match="separation"):
+    with pytest.warns(mm.DataWarning, match="'z' separates"), pytest.warns(mm.ConvergenceWarning):
         assert not mm.fit("I(z > 0) ~ z", frame, method="ml").converged
 
 

@@ -1,5 +1,6 @@
 import dataclasses
 import errno
+import functools
 import os
 import shutil
 import signal
@@ -186,16 +187,24 @@ def test_a_folder_in_format_version_1_opens_whole(tmp_path):
     assert contents(tmp_path / "chunks") == before
 
 
-def test_an_own_model_serves_as_an_analysis():
+def test_an_own_model_serves_as_an_analysis(tmp_path):
     def density(params, data):
         return -jnp.sum((data["y"] - params["z"] * data["z"]) ** 2) / 2
 
     analyses = {"own": {"model": mm.Model(density, {"z": 0.0})}}
     study = dataclasses.replace(STUDY, scenarios={"slope": [1], "gaps": [False]}, analyses=analyses)
-    fit, frame = study.run(4).estimates.iloc[3], study.data(3, {"slope": 1, "gaps": False})
+    fit, frame = (
+        study.run(4, out=tmp_path).estimates.iloc[3],
+        study.data(3, {"slope": 1, "gaps": False}),
+    )
     assert fit["estimate"] == pytest.approx(
         frame.y @ frame.z / (frame.z @ frame.z), abs=4 * fit["mcse"]
     )
+    edited = functools.wraps(density)(lambda params, data: 2 * density(params, data))
+    with pytest.raises(mm.InputError, match="simulator or model"):
+        dataclasses.replace(study, analyses={"own": {"model": mm.Model(edited, {"z": 0.0})}}).run(
+            4, out=tmp_path
+        )
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,15 @@ def sample_batch(
     )
 
 
+def probe(model: Model, data: Any) -> float:
+    """The log-density at a fixed point, by which a study can tell that a model has changed."""
+    arrays, constants = _split(data)
+    with ONE_AT_A_TIME, jax.enable_x64(True):
+        density, start, _ = _bind(model, arrays, constants)
+        point: Any = start + np.linspace(0.3, 0.1, len(start))
+        return float(np.nan_to_num(density.log_density(point, Inputs(point, arrays))))
+
+
 def _split(data: Any) -> tuple[Any, tuple[tuple[str, Any], ...]]:
     """The arrays, and the entries that stay Python values because they may be sizes or switches."""
 

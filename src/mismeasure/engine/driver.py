@@ -30,8 +30,6 @@ NEGLIGIBLE_WEIGHT = 0.0025  # this share of the posterior, 4 SDs out, changes an
 MOST_DIVERGENT_SHARE = 0.001
 LIGHT_WORK = 1000
 _ESS, _RHAT = map(diagnostics.STATISTICS.index, ("ess_bulk", "rhat"))
-_NEEDS_FINER_MODEL = (Status.INEXACT, Status.NO_MODE)
-_NEEDS_STURDIER_SAMPLER = (Status.NOT_MIXED, Status.DIVERGENT, Status.HEAVY_TAILS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,21 +78,25 @@ def sample(
 
         if fineness + 1 == len(models) and (finer := models[fineness].refined()):
             models.append(finer)
-        retries = {
-            (fineness + 1, sturdiness): index[np.isin(found.status, _NEEDS_FINER_MODEL)],
-            (fineness, sturdiness + 1): index[np.isin(found.status, _NEEDS_STURDIER_SAMPLER)],
-        }
-        if fineness + 1 == len(models):  # no finer model will find a mode, but NUTS needs none
-            cold = [i for i, each in enumerate(samplers) if not each.from_mode]
-            if cold and (lost := index[found.status == Status.NO_MODE]).size:
-                retries[fineness, cold[0]] = np.union1d(
-                    retries.get((fineness, cold[0]), lost), lost
-                )
-        for stage, failed in retries.items():
-            if failed.size and stage[0] < len(models) and stage[1] < len(samplers):
+        for status in np.unique(found.status):
+            if stage := _retry(status, fineness, sturdiness, len(models), samplers):
+                failed = index[found.status == status]
                 pending[stage] = np.union1d(pending.get(stage, failed), failed)
     assert results is not None
     return results
+
+
+def _retry(
+    status: Status, fineness: int, sturdiness: int, models: int, samplers: Sequence[Sampler]
+) -> tuple[int, int] | None:
+    """The model and the sampler to try next, if any could help."""
+    if status in (Status.INEXACT, Status.NO_MODE) and fineness + 1 < models:
+        return fineness + 1, sturdiness
+    mixed_badly = status in (Status.NOT_MIXED, Status.DIVERGENT, Status.HEAVY_TAILS)
+    for place in range(sturdiness + 1, len(samplers)):
+        if mixed_badly or (status == Status.NO_MODE and not samplers[place].from_mode):
+            return fineness, place
+    return None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,15 +18,25 @@ _GROUPED = r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"
 _EITHER = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"  # a decimal in one country and a thousand in another
 _SPACED = "(\\d)[ \xa0\u202f'’](\\d{3})"
 _BLANK = " \t\r\n\xa0\u200b\u3000\ufeff\0"
-_SWAP = str.maketrans(",.", ".,")
 
 DecimalMark = Literal[".", ","]
 
 
 def tidy(column: pd.Series) -> pd.Series:
     """Cells as trimmed text, with "" for a missing one."""
-    text = column.astype("string").fillna("").str.strip(_BLANK)
+    text = column.astype("string[pyarrow]").fillna("").str.strip(_BLANK)
     return text.mask(text.isin(MISSING), "")
+
+
+def plain_numbers(text: pd.Series) -> np.ndarray | None:
+    """The numbers, at a tenth of the cost of `to_numbers`, if all are as Python writes them."""
+    if not text.str.fullmatch(f"({_PLAIN})?").all():
+        return None
+    return text.mask(text == "").astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
+
+
+def _swap_marks(text: pd.Series) -> pd.Series:
+    return text.str.replace(",", "\0").str.replace(".", ",").str.replace("\0", ".")
 
 
 def decimal_mark(columns: Iterable[pd.Series]) -> DecimalMark | None:
@@ -34,7 +44,7 @@ def decimal_mark(columns: Iterable[pd.Series]) -> DecimalMark | None:
     shown: set[DecimalMark] = set()
     for text in columns:
         telling = text[~text.str.fullmatch(_EITHER)].str.strip("<>=+ ")
-        for mark, cells in ((".", telling), (",", telling.head(2000).str.translate(_SWAP))):
+        for mark, cells in ((".", telling), (",", _swap_marks(telling))):
             marked = cells[cells.str.contains("[.,]")]
             if marked.str.fullmatch(f"{_PLAIN}|{_GROUPED}").any():
                 shown.add(mark)  # type: ignore[arg-type]
@@ -52,7 +62,7 @@ def to_numbers(text: pd.Series, mark: DecimalMark | None) -> tuple[np.ndarray, n
     """Each cell's number or NaN, and which cells hold something else."""
     text = text.str.replace("−", "-").str.replace(_SPACED, r"\1\2", regex=True)
     if mark == ",":
-        text = text.str.translate(_SWAP)
+        text = _swap_marks(text)
     text = text.mask(text.str.fullmatch(_GROUPED), text.str.replace(",", ""))
     readable = text.str.fullmatch(_PLAIN)
     missing = (text == "") | text.str.lower().isin(MISSING_NUMBER)

@@ -45,6 +45,11 @@ def eventless_groups(problem: Problem, bayes: bool) -> list[str]:
                     f"{'The group ' + ', '.join(where) if where else 'The data set'} has {lack}"
                 )
                 settled |= set() if name else {own}
+    if isinstance(family, Binomial) and table.by is None and not found:
+        for name, column in problem.covariates.select_dtypes(float).items():
+            cases, others = column[lower == 1], column[lower == 0]
+            if cases.min() >= others.max() or cases.max() <= others.min():
+                found.append(f"Column {name!r} separates the outcomes")
     consequence = "its estimate rests on its prior" if bayes else "it has no ML estimate"
     notes = [f"{each}, so {consequence}." for each in found[:MOST_NAMED]]
     return notes + [f"The same goes for {len(found) - MOST_NAMED} more."] * (

@@ -15,6 +15,7 @@ from mismeasure.inputs import cells
 from mismeasure.inputs.files import fold, read_file
 
 MOST_LEVELS = 200
+_OR_CATEGORIES = "Correct or empty the cell, or write C({}) if the column holds categories."
 
 
 class Table:
@@ -47,6 +48,7 @@ class Table:
         self.index, self.all_text = frame.index, frame.attrs.get("all_text", False)
         if not len(frame):
             raise InputError("The data have no rows.")
+        self._texts: dict[str, pd.Series] = {}
         self.faults: dict[int, str] = {}
         self.faulty = np.zeros(len(frame), bool)
         self.by, self.group, self.labels = by, np.zeros(len(frame), int), pd.Index([0])
@@ -88,7 +90,9 @@ class Table:
         return not pd.api.types.is_numeric_dtype(self.columns[name])
 
     def text(self, name: str) -> pd.Series:
-        return cells.tidy(self.columns[name])
+        if name not in self._texts:
+            self._texts[name] = cells.tidy(self.columns[name])
+        return self._texts[name]
 
     @functools.cached_property
     def decimal_mark(self) -> cells.DecimalMark | None:
@@ -104,6 +108,8 @@ class Table:
         return self.parse(name, self.text(name))
 
     def parse(self, name: str, text: pd.Series, remedy: str = "") -> np.ndarray:
+        if self.decimal_mark == "." and (plain := cells.plain_numbers(text)) is not None:
+            return plain
         self.refuse_cells(
             name,
             cells.ambiguous(text, self.decimal_mark),
@@ -125,7 +131,7 @@ class Table:
 
     def spelled(self, name: str, words: Mapping[str, float]) -> np.ndarray | None:
         """The column's values if each of its cells is one of these words, in any case."""
-        if not self.is_text(name):
+        if not self.is_text(name) or self.text(name).iloc[0].lower() not in (*words, ""):
             return None
         text = self.text(name).str.lower()
         if not text.isin([*words, ""]).all():
@@ -150,15 +156,14 @@ class Table:
         text = self.text(name).reset_index(drop=True)
         if as_factor:
             return self._labels(text)
+        if self.all_text and cells.plain_numbers(text.head(1000)) is not None and text.iloc[0]:
+            return pd.Series(self.parse(name, text, _OR_CATEGORIES.format(name)))
         # Numbers with a sign, a unit or a mark on them are still not categories.
         numerals = text.str.fullmatch(r"[-+−<>≤≥=~$€£ ]*[.,]?\d[\d.,eE\s+−-]*%?\*?")
         numerals &= ~text.str.fullmatch(r"\d+\s*(-\s*\d+|\+)|[<>≤≥]=?\s*\d+")  # age bands
         codes = not self.all_text and text.str.fullmatch(r"\d{1,3}").all() and text.nunique() <= 20
         if numerals.sum() >= 0.5 * (text != "").sum() and not codes:
-            remedy = (
-                f"Correct or empty the cell, or write C({name}) if the column holds categories."
-            )
-            return pd.Series(self.parse(name, text, remedy))
+            return pd.Series(self.parse(name, text, _OR_CATEGORIES.format(name)))
         self._refuse_near_twins(name, text)
         return text.astype(object).where(text != "", np.nan)
 
@@ -219,7 +224,7 @@ def _as_frame(data: Any, wanted: Collection[str]) -> pd.DataFrame:
             f"not {type(data).__name__}."
         )
     folded = {fold(name) for name in wanted}
-    names = [name for name in data if fold(name) in folded]
+    names = [name for name in data if fold(name) in folded] or list(data)[:1]
     shapes = {name: np.shape(data[name]) for name in names}
     if len(set(shapes.values())) > 1 or any(len(shape) != 1 for shape in shapes.values()):
         raise InputError(

@@ -11,7 +11,7 @@ import pandas as pd
 from mismeasure.engine.batching import batched, keys_for, map_within_memory, repeat
 from mismeasure.errors import InputError
 from mismeasure.estimators import wald
-from mismeasure.inputs.problem import padded_length
+from mismeasure.inputs.padding import padded_length
 from mismeasure.models.coordinates import unpack
 from mismeasure.models.priors import Priors
 from mismeasure.models.structure import Rows, Structure

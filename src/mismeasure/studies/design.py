@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from mismeasure.analysis import Analysis, Outcome
-from mismeasure.custom import sample_batch
+from mismeasure.custom import Model, probe, sample_batch
 from mismeasure.engine.batching import ONE_AT_A_TIME, concatenate, keys_for, take, to_host
 from mismeasure.engine.diagnostics import STATISTICS
 from mismeasure.errors import InputError
@@ -195,16 +195,15 @@ class Design:
         return table.reindex(columns=[*scenario, *RESERVED[:4], *STATISTICS, "status"])
 
     def describe(self) -> dict[str, Any]:
-        """What a folder's manifest records. The simulator is known by what it draws."""
+        """What a folder's manifest records. Code is known by the numbers that it gives."""
         moments = []
-        for scenario in self.scenarios:
-            arrays = jax.tree.leaves(simulate_replicates(self.simulate, scenario, self.seed, 0, 8))
-            finite = [
-                np.nan_to_num(each.astype(float).ravel(), posinf=0, neginf=0) for each in arrays
-            ]
-            moments += [
-                [np.abs(x).mean(), np.abs(x - x[::-1] / 2 - np.roll(x, 1)).mean()] for x in finite
-            ]
+        for scenario, own in zip(self.scenarios, self.analyses, strict=True):
+            data = simulate_replicates(self.simulate, scenario, self.seed, 0, 8)
+            for column in jax.tree.leaves(data):
+                x = np.nan_to_num(column.astype(float).ravel(), posinf=0, neginf=0)
+                moments += [np.abs(x).mean(), np.abs(x - x[::-1] / 2 - np.roll(x, 1)).mean()]
+            models = [each["model"] for each in own.values() if "model" in each]
+            moments += [probe(each, take(data, 0)) for each in models if isinstance(each, Model)]
         recorded = {"seed": str(self.seed), "scenarios": self.scenarios, "truth": self.truths}
         analyses = [list(each.items()) for each in self.analyses]
-        return canonical(recorded | {"analyses": analyses, "simulator": moments})
+        return canonical(recorded | {"analyses": analyses, "code": moments})

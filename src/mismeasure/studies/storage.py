@@ -70,11 +70,12 @@ class Folder:
         for part, value in description.items():
             kept = stored.get(part)
             same = json.dumps(kept) == json.dumps(value)
-            if part == "simulator" and np.shape(kept) == np.shape(value):
+            if part == "code" and np.shape(kept) == np.shape(value):
                 same = np.allclose(
                     kept, value, rtol=1e-6, atol=0
                 )  # other hardware rounds otherwise
             if not same:
+                part = "simulator or model" if part == "code" else part
                 raise InputError(
                     f"{self.path} holds another study: it differs in its {part}. Nothing was "
                     "changed. Choose another folder."
