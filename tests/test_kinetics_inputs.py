@@ -202,9 +202,9 @@ def test_default_priors_follow_the_units():
     other = data.assign(load=3 * data["load"], day=24 * data["day"])
     problems = [pose(each, scale="log", lod=0) for each in (data, other)]
     first, second = (each.beliefs.choices(each.series[0].scales) for each in problems)
-    for name, factor in {"peak": 3, "false_positive_mean": 3, "rise": 24, "fall": 24}.items():
+    for name, factor in {"peak": 3, "sigma": 3, "rise": 24, "fall": 24}.items():
         assert second[name].prior.loc - first[name].prior.loc == pytest.approx(np.log(factor))
-    for name, factor in {"sigma": 3, "peak_time": 24, "rise_sd": 1}.items():
+    for name, factor in {"peak_time": 24, "rise_sd": 1}.items():
         assert second[name].prior.scale / first[name].prior.scale == pytest.approx(factor)
 
 

@@ -57,7 +57,8 @@ def _defaults(scales: Scales, centre: bool, columns: Sequence[str]) -> dict[str,
             defaults[f"{trait}[{column}]"] = slope
     defaults |= dict.fromkeys(SPREADS, _Default("log", 0.3, 1.0, distributions.HalfNormal, (0.5,)))
     height, spread = scales.height, scales.peak_time_spread
-    defaults["sigma"] = _Default("log", height / 5, 1.0, distributions.HalfNormal, (height / 3,))
+    # Sparse series can be fitted exactly, so a prior with mass near σ = 0 would trap the chains.
+    defaults["sigma"] = within_a_factor(height / 5, 0.75)
     defaults |= dict.fromkeys(FALSE, _Default("logit", 0.02, 1.0, None, ()))
     defaults["false_positive_mean"] = within_a_factor(height / 3, 0.75)
     # Heavy tails let the peak lie far from a highest reading that is false.
