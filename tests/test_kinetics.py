@@ -52,7 +52,9 @@ def test_the_peak_time_of_three_readings_matches_a_grid(sampler):
     fixed = {"peak": 6, "rise": 3, "fall": 5, "sigma": 1.2, "false_positive_mean": 2}
     fixed |= {"false_positive": 0.05, "false_negative": 0.05}
     priors = fixed | {"peak_time": "Normal(0, 2)"}
-    fit = mm.kinetics(data, **LOGS, centre=False, priors=priors, sampler=sampler, ess=4000)
+    # NUTS seldom crosses between the two modes, and would reach its cap before this ESS.
+    length = {"draws": 120_000} if sampler == "nuts" else {"ess": 4000}
+    fit = mm.kinetics(data, **LOGS, centre=False, priors=priors, sampler=sampler, **length)
     grid = np.linspace(-12, 12, 24001)
     mass = stats.norm.pdf(grid, 0, 2) * likelihood(data, fixed | {"peak_time": grid})
     below = np.cumsum(mass) / mass.sum()
