@@ -27,7 +27,9 @@ def fits_in(cells, tmp_path, monkeypatch):
     ]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/studies.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/guide.md", "docs/studies.md", "docs/trajectories.md"]
+)
 def test_examples(page, tmp_path, monkeypatch):
     results = fits_in(
         EXAMPLE.findall((ROOT / page).read_text(encoding="utf-8")), tmp_path, monkeypatch

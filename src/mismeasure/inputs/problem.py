@@ -12,7 +12,7 @@ from mismeasure.errors import InputError
 from mismeasure.inputs import checks
 from mismeasure.inputs.design import Layout, read_covariates
 from mismeasure.inputs.formula import Formula
-from mismeasure.inputs.padding import Batch, pad, padded_length  # noqa: F401
+from mismeasure.inputs.padding import Batch, pad
 from mismeasure.inputs.priors import only_fixed, parameter_names, read_priors
 from mismeasure.inputs.readings import read_binary, read_measured
 from mismeasure.inputs.responses import choose_family, read_response, says_nothing

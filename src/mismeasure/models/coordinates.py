@@ -101,7 +101,7 @@ def locate(
     log_jacobian = jnp.zeros(())
     for slot in structure.sizes:
         anchor, limits = frame.anchors[slot], priors.limits[slot]
-        values[slot], change = _restrict(raw[slot], limits, anchor)
+        values[slot], change = restrict(raw[slot], limits, anchor)
         log_jacobian += change
         if anchor.whitening is not None and slot != COEFFICIENTS:
             origin, spread, projection = anchor.whitening
@@ -142,7 +142,7 @@ def _split_spread(total: Any, odds: Any, attenuation: Attenuation) -> tuple[Arra
     return error + odds, error
 
 
-def _restrict(raw: Array, limits: Limits, anchor: Anchor) -> tuple[Array, Array]:
+def restrict(raw: Array, limits: Limits, anchor: Anchor) -> tuple[Array, Array]:
     """Parameters that have limits, with zeros for those that have none."""
     value, log_jacobian = jnp.zeros_like(raw), jnp.zeros(())
     for kind in sorted(set(limits.kinds) - {Kind.REAL}, key=lambda kind: kind.value):

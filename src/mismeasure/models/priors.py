@@ -15,7 +15,7 @@ from mismeasure.models.structure import Slot, Values
 Quantity = Literal["itself", "square", "exp"]
 
 
-def _static(**arguments: Any) -> Any:
+def static_field(**arguments: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **arguments)
 
 
@@ -24,10 +24,10 @@ def _static(**arguments: Any) -> Any:
 class Prior:
     """A density on a quantity of some of a slot's parameters, each on its own."""
 
-    slot: Slot = _static()
-    indices: tuple[int, ...] = _static()
+    slot: Slot = static_field()
+    indices: tuple[int, ...] = static_field()
     distribution: Any = None  # NumPyro's, or None for flat
-    quantity: Quantity = _static(default="itself")
+    quantity: Quantity = static_field(default="itself")
     # Default priors put an intercept at the covariates' means: the quantity is centring @ slot.
     centring: Array | None = None
 
@@ -67,7 +67,7 @@ class Limits:
 
     lower: Numbers
     upper: Numbers
-    kinds: tuple[Kind, ...] = _static()
+    kinds: tuple[Kind, ...] = static_field()
 
     @classmethod
     def between(cls, lower: Any, upper: Any) -> "Limits":

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mismeasure.inputs.problem import padded_length
+from mismeasure.inputs.padding import padded_length
 from mismeasure.models.kinetics.model import TILE, Cohort, Tiles
 from mismeasure.models.kinetics.priors import Priors
 

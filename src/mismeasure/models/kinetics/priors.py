@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mismeasure.models.coordinates import Anchor, _restrict
-from mismeasure.models.priors import Kind, Limits, _static
+from mismeasure.models.coordinates import Anchor, restrict
+from mismeasure.models.priors import Kind, Limits, static_field
 
 Link = Literal["identity", "log", "logit"]
 _GRID = np.sinh(np.linspace(-9, 9, 2001))  # fine near its centre, and thousands of units wide
@@ -20,9 +20,9 @@ _GRID = np.sinh(np.linspace(-9, 9, 2001))  # fine near its centre, and thousands
 class Density:
     """A NumPyro distribution on each of some parameters, or on their squares. None is flat."""
 
-    indices: tuple[int, ...] = _static()
+    indices: tuple[int, ...] = static_field()
     distribution: Any = None
-    squared: bool = _static(default=False)
+    squared: bool = static_field(default=False)
 
     def log_density(self, linked: Array, link: Link) -> Array:
         """Of the linked values, up to a constant."""
@@ -75,7 +75,7 @@ class VectorPrior:
     def locate(self, raw: Array, guess: Array | None = None) -> tuple[Array, Array]:
         """Linked values within the limits, near the guess if `raw` is 0, and the log Jacobian."""
         guess = self.guess if guess is None else guess
-        limited, log_jacobian = _restrict(raw, self.limits, Anchor(guess, self.unit, None))
+        limited, log_jacobian = restrict(raw, self.limits, Anchor(guess, self.unit, None))
         return jnp.where(self.limits.are(Kind.REAL), guess + self.unit * raw, limited), log_jacobian
 
     def quantiles(self, probabilities: Array) -> Array:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from mismeasure.engine import diagnostics
 from mismeasure.inputs.kinetics.series import Series
-from mismeasure.inputs.problem import padded_length
+from mismeasure.inputs.padding import padded_length
 from mismeasure.models.kinetics.density import (
     Assay,
     chance_of_being_false,
