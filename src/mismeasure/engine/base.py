@@ -75,7 +75,7 @@ class Model:
         return jnp.asarray(Status.OK)
 
     def is_proper(self, data: Any) -> bool:
-        """Whether the density is sure to integrate, so that failing to find its mode proves nothing."""
+        """Whether the density surely integrates, so that it can be sampled without a mode."""
         return False
 
     def refined(self) -> Self | None:

@@ -119,9 +119,9 @@ def locate(
 def _above_least_reliability(raw: Values, frame: Frame, j: int, k: int) -> Values:
     """For a linear outcome, σ² > 0 needs the odds of the reliability to exceed b²W/V.
 
-    Here b is the naive slope, and W and V are the variances of the reading and of the outcome given
-    it. The coordinates are log V and the log of the odds' excess, and this turns them into log σ and
-    the log odds. It shifts the two by opposite amounts that depend on their sum: its Jacobian is 1.
+    Here b is the naive slope, W the reading's variance and V the outcome's given the reading. The
+    coordinates are log V and the log of the odds' excess, and this turns them into log σ and the
+    log odds. It shifts the two by opposite amounts that depend on their sum, so its Jacobian is 1.
     """
     attenuation, whitening = frame.attenuations[j], frame.anchors[COEFFICIENTS].whitening
     assert whitening is not None
