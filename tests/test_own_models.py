@@ -1,5 +1,6 @@
 """The engine, through `mm.sample`, against posteriors that are known exactly."""
 
+import functools
 import subprocess
 import sys
 
@@ -160,3 +161,12 @@ doubled, devices = batching.in_chunks(double, 2, np.arange(4.0))
 assert list(doubled) == [0, 2, 4, 6] and set(devices) == {0, 1}
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit on memory mappings is Linux's")
+def test_old_programs_are_released_before_mappings_run_out(monkeypatch):
+    monkeypatch.setattr(batching, "_program", functools.lru_cache(batching._program.__wrapped__))
+    monkeypatch.setattr(batching, "MOST_MAPPINGS", 0)
+    for function in (jnp.sin, jnp.cos):
+        assert batching.batched(function, width=1)(np.zeros(1)) == function(0.0)
+    assert batching._program.cache_info().currsize == 0

@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -17,6 +18,7 @@ from tqdm import tqdm
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+MOST_MAPPINGS = 45_000
 BYTES_PER_NUMBER = 512  # of `work`: 8 for a float64, times generous room for temporaries
 
 _WORKER = threading.local()
@@ -128,6 +130,8 @@ def _program(*signature: Any) -> tuple[Any, Callable[[], Any]]:
 def _compile(
     function: Callable[..., Any], static: tuple, structure: Any, shapes: tuple, light: bool
 ) -> Any:
+    _make_room_for_code()
+
     def one(leaves: list[jax.Array]) -> Any:
         return function(*static, *jax.tree.unflatten(structure, leaves))
 
@@ -147,6 +151,16 @@ def _compile(
     with ONE_AT_A_TIME:
         traced = jax.jit(mapped).trace(arguments)
     return traced.lower().compile(compiler_options=known)
+
+
+def _make_room_for_code() -> None:
+    """Forget every program if memory mappings are running out, which would crash the process.
+
+    On a CPU one model's programs hold about 1,500, and Linux allows a process 65,530.
+    """
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > MOST_MAPPINGS:
+        _program.cache_clear()
 
 
 @functools.cache
