@@ -91,9 +91,13 @@ def locate(
     raw = unpack(structure, priors, position, fixed=False)
     for j, attenuation in frame.attenuations.items():
         pair = Slot("exposure_sd", j), Slot("error_sd", j)
-        if all(len(priors.limits[slot].free) for slot in pair):
+        if all(priors.limits[slot].kinds == (Kind.ABOVE,) for slot in pair):
             k = structure.own_slope(j)
-            if structure.family.is_linear and k is not None and len(priors.limits[SCALE].free):
+            if (
+                structure.family.is_linear
+                and k is not None
+                and priors.limits[SCALE].kinds == (Kind.ABOVE,)
+            ):
                 raw = _above_least_reliability(raw, frame, j, k)
             raw |= zip(pair, _split_spread(raw[pair[0]], raw[pair[1]], attenuation), strict=True)
 

@@ -206,4 +206,4 @@ class Design:
             moments += [probe(each, take(data, 0)) for each in models if isinstance(each, Model)]
         recorded = {"seed": str(self.seed), "scenarios": self.scenarios, "truth": self.truths}
         analyses = [list(each.items()) for each in self.analyses]
-        return canonical(recorded | {"analyses": analyses, "code": moments})
+        return canonical(recorded | {"analyses": analyses}) | {"code": canonical(moments)}
