@@ -242,3 +242,17 @@ def test_the_survival_study_shows_what_ignoring_censoring_costs():
     assert bias.loc["ignoring", "value"] == pytest.approx(
         np.log(0.4) / 1.5, abs=4 * bias.loc["ignoring", "mcse"]
     )
+
+
+def test_priors_are_recorded_and_flattened_alike_in_every_process():
+    program = """
+import jax
+from numpyro.distributions import TruncatedNormal
+from mismeasure.models.priors import Prior
+from mismeasure.studies.design import canonical
+prior = TruncatedNormal(1.0, 2.0, low=0.5)
+print(canonical(prior), jax.tree.leaves(Prior(("scale", 0), (0,), prior)))
+"""
+    environments = (os.environ | {"PYTHONHASHSEED": seed} for seed in "123")
+    command = [sys.executable, "-c", program]
+    assert len({subprocess.check_output(command, env=each) for each in environments}) == 1

@@ -105,4 +105,4 @@ class Sampler:
     draws_per_ess: int  # the cap: it gives up after this many kept draws per ESS asked for
     thinning: int = 1
     from_mode: bool = True  # else it starts at the model's start, knowing nothing of its shape
-    widest: int = 32  # data sets per call on a CPU
+    widest: int = 16  # data sets per call on a CPU

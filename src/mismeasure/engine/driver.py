@@ -126,11 +126,16 @@ class _Attempt:
 
     def chunk_size(self, data_sets: int) -> int:
         """A few calls' worth, so that those still running can be packed into full calls."""
-        return self.width * min(4, math.ceil(data_sets / self.width / workers()))
+        return self.width * min(8, math.ceil(data_sets / self.width / workers()))
 
     def _call(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
         once = self.work < LIGHT_WORK and function is not self.sampler.advance
-        return batched(function, *static, width=self.width, light=once and self.width == 1)
+        return batched(
+            function,
+            *static,
+            width=self.width,
+            light=once and (self.width == 1 or function is not find_mode),
+        )
 
     def __call__(self, data: Any, keys: np.ndarray) -> Posterior:
         locate = find_mode if self.sampler.from_mode else stay_at_start

@@ -44,7 +44,9 @@ def over_rows(
     """Map a function that reads each data set's rows, `repeats` times over, across a batch."""
     work = sample.rows.columns[0].size + 4 * sample.rows.used.shape[1]
     width = 1 if run.alone else lanes(work * repeats, 32 if on_cpu() else 4096)
-    call = batched(function, *static, width=width, light=run.alone and work * repeats < 30_000)
+    call = batched(
+        function, *static, width=width, light=work * repeats < (30_000 if run.alone else 15_000)
+    )
 
     def over(*batch: Any) -> Any:
         return in_chunks(call, width * min(4, -(-batch_size(batch) // (2 * width))), *batch)

@@ -33,7 +33,7 @@ from mismeasure.models.structure import COEFFICIENTS, SCALE, Structure
 
 def _without_outcome(sample: Sample) -> Sample:
     limits = dict(sample.priors.limits)
-    for slot in {COEFFICIENTS, SCALE} & limits.keys():
+    for slot in sorted({COEFFICIENTS, SCALE} & limits.keys()):
         ones = jnp.ones(len(limits[slot].kinds))
         limits[slot] = Limits(ones, ones, (Kind.FIXED,) * len(ones))
     return sample._replace(priors=dataclasses.replace(sample.priors, limits=limits), pattern=None)

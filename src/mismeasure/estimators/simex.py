@@ -6,6 +6,7 @@ alone and takes most of the Monte Carlo error out of the extrapolation.
 """
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ import numpy as np
 from jax import Array
 from scipy.special import chdtri
 
-from mismeasure.engine.batching import map_within_memory, take, to_host
+from mismeasure.engine.batching import map_within_memory, take
 from mismeasure.errors import InputError
 from mismeasure.estimators import extrapolants, wald
 from mismeasure.estimators.base import (
@@ -175,79 +176,68 @@ def _extrapolate(
     return refitter.point(curve[0], covariance, converged.all()), path
 
 
-def _bootstrap_ends(sample: Sample, key: Array, most: int, errors: _Errors) -> Array:
-    """(end, term): percentile bootstrap limits for τ, from the rows that show the error."""
+def _bootstrap_ends(most: int, sample: Sample, key: Array) -> Array:
+    """(end, term): percentile bootstrap limits for τ, from up to `most` rows that show it."""
     ends = []
     for j, (squares, df) in enumerate(zip(*_squares_by_row(sample), strict=True)):
         count, (showing,) = jnp.sum(df > 0), jnp.nonzero(df > 0, size=most)
-        picks = jax.random.uniform(jax.random.fold_in(key, j), (BOOTSTRAP_DRAWS, most), jnp.float32)
+        own = jax.random.fold_in(jax.random.split(key)[1], j)
+        picks = jax.random.uniform(own, (BOOTSTRAP_DRAWS, most), jnp.float32)
         rows, real = showing[(picks.astype(float) * count).astype(int)], jnp.arange(most) < count
         sds = jnp.sqrt((squares[rows] * real).sum(1) / (df[rows] * real).sum(1))
-        is_free = len(sample.priors.limits[Slot("error_sd", j)].free)
-        ends.append(
-            jnp.quantile(sds, jnp.array([0.025, 0.975])) if is_free else errors.sd[j] * jnp.ones(2)
-        )
+        ends.append(jnp.quantile(sds, jnp.array([0.025, 0.975])))
     return jnp.stack(ends, axis=1)
 
 
 def _simex(
-    structure: Structure, options: SimexOptions, most: int, sample: Sample, key: Array
-) -> Any:
-    """The estimate with τ as estimated, then with τ at each bootstrap limit if asked for."""
-    errors, (copying, resampling) = _estimate_errors(sample), jax.random.split(key)
-    sds = errors.sd[None]
-    if options.interval == "bootstrap":
-        sds = jnp.vstack([sds, _bootstrap_ends(sample, resampling, most, errors)])
+    structure: Structure, options: SimexOptions, sample: Sample, key: Array, sd: Array
+) -> tuple[wald.Point, Path, Array]:
+    """With each free τ at `sd`, or as estimated where that is NaN. Also gives their df."""
+    errors = _estimate_errors(sample)
     slots = [slot for slot in structure.sizes if slot.role in ("error_sd", "accuracy")]
-    free = np.flatnonzero(
-        [k is not Kind.FIXED for s in slots for k in sample.priors.limits[s].kinds]
-    )
+    free = np.array([k is not Kind.FIXED for s in slots for k in sample.priors.limits[s].kinds])
+    sd = jnp.where(free[: len(sd)] & ~jnp.isnan(sd), sd, errors.sd)
+    copying = jax.random.split(key)[0]
+    point, path = _extrapolate(structure, options, sample, copying, errors._replace(sd=sd))
     binomial = errors.accuracy * (1 - errors.accuracy) / errors.validated
-
-    def with_sd(sd: Array) -> tuple[wald.Point, Path]:
-        point, path = _extrapolate(structure, options, sample, copying, errors._replace(sd=sd))
-        own, variance = (
-            jnp.append(sd, errors.accuracy),
-            jnp.append(sd**2 / (2 * errors.df), binomial),
-        )
-        covariance = jax.scipy.linalg.block_diag(point.covariance, jnp.diag(variance[free]))
-        return wald.checked(
-            wald.Point(jnp.append(point.estimate, own[free]), covariance, point.status)
-        ), path
-
-    return *jax.lax.map(with_sd, sds), errors.df[free[free < len(errors.df)]]
+    variance = jnp.append(sd**2 / (2 * errors.df), binomial)[free]
+    point = point._replace(
+        estimate=jnp.append(point.estimate, jnp.append(sd, errors.accuracy)[free]),
+        covariance=jax.scipy.linalg.block_diag(point.covariance, jnp.diag(variance)),
+    )
+    return wald.checked(point), path, errors.df[free[: len(sd)]]
 
 
 def estimate(
     structure: Structure, sample: Sample, keys: np.ndarray, settings: Settings
 ) -> Estimates:
-    options = settings.options
+    options, over = settings.options, functools.partial(over_rows, run=settings.run, sample=sample)
     _refuse_undefined(structure, options)
     refuse_fixed_outcome("simex", sample)
-    most = 0
+    ends: Any = []
     if options.interval == "bootstrap":
         most = max(int(np.sum(df > 0, axis=1).max()) for df in _squares_by_row(sample)[1])
-        most = 1 << max(4, (most - 1).bit_length())
-    fit = over_rows(
-        _simex, structure, options, most, run=settings.run, sample=sample, repeats=options.copies
-    )
-    points, paths, df = to_host(fit(sample, keys))
-    path = (np.array([0, *options.zeta]), take(paths, (0, 0)))
-    middle, *ends = (
-        from_points(take(points, (slice(None), i)), structure, sample, SIMEX.roles, path)
-        for i in range(points.status.shape[1])
-    )
-    summary, status = middle.summary, middle.status
+        bootstrap = over(_bootstrap_ends, 1 << max(4, (most - 1).bit_length()), repeats=100)
+        ends = bootstrap(sample, keys).swapaxes(0, 1)
+        options = dataclasses.replace(options, interval="jackknife")
+    fit = over(_simex, structure, options, repeats=options.copies)
+    point, paths, df = fit(sample, keys, np.full((len(keys), len(structure.terms)), np.nan))
+    path = np.array([0, *options.zeta]), take(paths, 0)
+    found = from_points(point, structure, sample, SIMEX.roles, path)
+
+    summary, status = found.summary, found.status
     sds = slice(paths.means.shape[-1], paths.means.shape[-1] + df.shape[1])
-    summary[:, sds, 2:] = summary[:, sds, :1] * np.sqrt(
-        df[..., None] / chdtri(df[..., None], [0.025, 0.975])
-    )
-    if ends:
-        both = np.array([end.summary for end in ends])
+    df = df[..., None]
+    summary[:, sds, 2:] = summary[:, sds, :1] * np.sqrt(df / chdtri(df, [0.025, 0.975]))
+    if len(ends):
+        low, high = (
+            from_points(fit(sample, keys, end)[0], structure, sample, SIMEX.roles) for end in ends
+        )
+        both = np.array([low.summary, high.summary])
         summary[..., 2], summary[..., 3] = both[..., 2].min(0), both[..., 3].max(0)
         summary[:, sds, 2:] = np.moveaxis(both[:, :, sds, 0], 0, -1)
-        status = points.status.max(axis=1)
-    return middle._replace(summary=summary, status=status)
+        status = np.max([status, low.status, high.status], axis=0)
+    return found._replace(status=status)
 
 
 def _refuse_undefined(structure: Structure, options: SimexOptions) -> None:

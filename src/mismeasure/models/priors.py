@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpyro.distributions import Distribution
 
 from mismeasure.models.laws import Numbers
 from mismeasure.models.structure import Slot, Values
@@ -21,15 +22,52 @@ def static_field(**arguments: Any) -> Any:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class _ByName:
+    """A NumPyro distribution whose leaves have a fixed order.
+
+    NumPyro's own order changes from one process to the next, which defeats the compilation cache.
+    """
+
+    fields: dict[str, Any]
+    kind: Any = static_field()
+    rest: Any = static_field()
+
+    @classmethod
+    def wrap(cls, value: Any) -> Any:
+        if not isinstance(value, Distribution):
+            return value
+        children, rest = value.tree_flatten()
+        names = value.gather_pytree_data_fields()
+        return cls(dict(zip(names, map(cls.wrap, children), strict=True)), type(value), rest)
+
+    @classmethod
+    def unwrap(cls, value: Any) -> Any:
+        if not isinstance(value, cls):
+            return value
+        children = [cls.unwrap(value.fields[n]) for n in value.kind.gather_pytree_data_fields()]
+        return value.kind.tree_unflatten(value.rest, children)
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True)
 class Prior:
     """A density on a quantity of some of a slot's parameters, each on its own."""
 
-    slot: Slot = static_field()
-    indices: tuple[int, ...] = static_field()
+    slot: Slot
+    indices: tuple[int, ...]
     distribution: Any = None  # NumPyro's, or None for flat
-    quantity: Quantity = static_field(default="itself")
+    quantity: Quantity = "itself"
     # Default priors put an intercept at the covariates' means: the quantity is centring @ slot.
     centring: Array | None = None
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        numbers = _ByName.wrap(self.distribution), self.centring
+        return numbers, (self.slot, self.indices, self.quantity)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, numbers: Any) -> "Prior":
+        slot, indices, quantity = static
+        return cls(slot, indices, _ByName.unwrap(numbers[0]), quantity, numbers[1])
 
     def log_density(self, values: Values, per_location: Array | float = 1.0) -> Array:
         """On the parameters themselves, so with the Jacobian of the quantity.

@@ -47,7 +47,10 @@ def canonical(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return canonical(value.tolist())
     if hasattr(value, "log_prob"):
-        return [type(value).__name__, *canonical(jax.tree.leaves(value))]
+        # Sorted, because NumPyro orders its leaves differently in each process.
+        leaves = sorted(canonical(jax.tree.leaves(value)), key=str)
+        named = {name: getattr(value, name, None) for name in value.arg_constraints}
+        return [type(value).__name__, canonical(named), leaves]
     if dataclasses.is_dataclass(value):
         return canonical({f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
     if callable(value):
