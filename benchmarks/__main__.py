@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,17 @@ from benchmarks.peers import cost
 from mismeasure.results import plots
 
 PEERS = Path(__file__).parent / "peers"
+COMMAND = [sys.executable, "-m", "mismeasure"]
+CACHE_ALL = "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"
+ROWS, SETS = (500, 5000), (16, 160)
 Rows = Iterator[dict[str, Any]]
 # Each job's size, its data, and on how many of its data sets each peer is timed.
 COMPARISONS = {
-    "linear": (1000, lambda: data.regression(250, 16), {"Stan": 16, "JAGS": 8, "NumPyro": 8}),
+    "linear": (
+        1000,
+        lambda: data.regression(250, 16, romann=True),
+        {"Stan": 16, "JAGS": 8, "NumPyro": 8},
+    ),
     "weibull": (1000, lambda: data.leukemia_like(64), {"Stan": 16, "JAGS": 4, "NumPyro": 64}),
     "logistic": (64, lambda: data.framingham_like(2), {"Stan": 2, "JAGS": 1, "NumPyro": 2}),
     "simex": (16, lambda: data.framingham_like(1), {"R glm": 1}),
@@ -48,8 +55,9 @@ def seconds(*command: Any, **environment: str) -> float:
     return time.perf_counter() - started
 
 
-def run_job(name: str, size: int, *prefix: str) -> dict[str, float]:
-    return json.loads(output(*prefix, sys.executable, "-m", "benchmarks.jobs", name, size))
+def run_job(name: str, *sizes: int, prefix: Sequence[str] = (), **environment: str) -> list[Any]:
+    command = [*prefix, sys.executable, "-m", "benchmarks.jobs", name, *sizes]
+    return json.loads(output(*command, **environment))
 
 
 def write_sets(frame: pd.DataFrame, folder: Path) -> list[Path]:
@@ -71,8 +79,8 @@ def beside_peers(folder: Path, only: list[str]) -> Rows:
     for name, (size, make, peers) in COMPARISONS.items():
         if only and name not in only:
             continue
-        ours, files = run_job(f"peers/{name}", size), write_sets(make(), folder)
-        each = ours["cpu"] / ours["ok"]
+        [ours], files = run_job(f"peers/{name}", size), write_sets(make(), folder)
+        each = ours["cpu"] / ((1 if name == "kinetics" else size) - ours["flagged"])
         for peer in filter(INSTALLED.get, peers):
             theirs = peer_cost(peer, name, files[: peers[peer]])
             row = {
@@ -82,47 +90,92 @@ def beside_peers(folder: Path, only: list[str]) -> Rows:
                 "ours": each,
                 "ratio": theirs / each,
             }
-            yield row | {key: ours[key] for key in ("compile", "MiB", "ok")}
+            yield row | {key: ours[key] for key in ("compile", "MiB", "flagged")}
 
 
 def whole_processes(folder: Path, only: list[str]) -> Rows:
     """Seconds on the clock, compilation included."""
-    command, [file] = (
-        [sys.executable, "-m", "mismeasure"],
-        write_sets(data.framingham_like(1), folder),
-    )
+    [file] = write_sets(data.framingham_like(1), folder)
     cache = {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache")}
     imports = "import blackjax, formulaic, jax, numpyro, optax, pandas"
     timed = {
-        "fit, empty cache": lambda: seconds(*command, "fit", jobs.FRAMINGHAM, file, **cache),
-        "fit, warm cache": lambda: seconds(*command, "fit", jobs.FRAMINGHAM, file, **cache),
+        "fit, empty cache": lambda: seconds(*COMMAND, "fit", jobs.FRAMINGHAM, file, **cache),
+        "fit, warm cache": lambda: seconds(*COMMAND, "fit", jobs.FRAMINGHAM, file, **cache),
         "a NumPyro script": lambda: seconds(
             sys.executable, PEERS / "numpyro_models.py", "script", file
         ),
         "importing the dependencies": lambda: seconds(sys.executable, "-c", imports),
-        "study validation": lambda: seconds(*command, "study", "validation", **cache),
-        "study prior-sensitivity": lambda: seconds(*command, "study", "prior-sensitivity", **cache),
+        "study validation": lambda: seconds(*COMMAND, "study", "validation", **cache),
+        "study prior-sensitivity": lambda: seconds(*COMMAND, "study", "prior-sensitivity", **cache),
     }
     for name, measure in timed.items():
         yield {"process": name, "seconds": measure()}
     if INSTALLED["JAGS"]:
-        inputs = [cost.linear(own, "jags") for _, own in data.regression(250, 4).groupby("set")]
+        inputs = [
+            cost.linear(own, "jags")
+            for _, own in data.regression(250, 4, romann=True).groupby("set")
+        ]
         each = sum(sum(cost.run_jags("linear", *own, folder)) for own in inputs) / len(inputs)
         yield {"process": "JAGS, 2,400 fits of 11,000 iterations (from 4)", "seconds": 2400 * each}
 
 
+def features(folder: Path, only: list[str]) -> Rows:
+    """Each feature through each interface. Sizes are rows, or data sets of 250 rows."""
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache"), CACHE_ALL: "0"}
+    files = {rows: folder / f"{rows}.csv" for rows in ROWS}
+    for rows, file in files.items():
+        data.regression(rows).to_csv(file, index=False)
+    for name, arguments in jobs.FEATURES.items():
+        if only and name not in only:
+            continue
+        # A study runs the code that fit_many compiled, and the command that of fit.
+        for interface, sizes in {"fit": ROWS, "fit_many": SETS, "Study": SETS}.items():
+            for size, found in zip(
+                sizes, run_job(f"{interface}/{name}", *sizes, **cache), strict=True
+            ):
+                yield {"feature": name, "through": interface, "size": size} | found
+        flags = [f"--{key}={value}" for key, value in arguments.items() if key != "formula"]
+        for rows, file in files.items():
+            wall = seconds(
+                *COMMAND, "fit", arguments["formula"], file, *flags, "--format=csv", **cache
+            )
+            yield {"feature": name, "through": "command", "size": rows, "wall": wall}
+
+
 def scaling(folder: Path, only: list[str]) -> Rows:
-    """Each job at two sizes, ten times apart, and a study on one core and on all."""
-    sizes = {f"rows/{name}": 500 for name in jobs.BY_ROWS}
-    sizes |= {"peers/linear": 256, "peers/kinetics": 50, "covariates": 3, "study": 128}
+    """Jobs at two sizes, ten times apart, and a study on one core and on all."""
+    sizes = {"fit/gaussian": 20_000, "fit/binomial": 20_000, "covariates": 3, "peers/kinetics": 50}
+    sizes |= {"predict": 2000, "own model": 2000, "linear study": 2048, "validation": 128}
     for name, size in sizes.items():
         if not only or name.split("/")[-1] in only:
             for each in (size, 10 * size):
-                yield {"job": name, "size": each} | run_job(name, each)
-    if shutil.which("taskset") and (not only or "study" in only):
-        yield {"job": "study, one core", "size": 1280} | run_job(
-            "study", 1280, "taskset", "-c", "0"
-        )
+                yield {"job": name, "size": each} | run_job(name, each)[0]
+    if shutil.which("taskset") and (not only or "validation" in only):
+        [found] = run_job("validation", 1280, prefix=["taskset", "-c", "0"])
+        yield {"job": "validation, one core", "size": 1280} | found
+
+
+def throughput(folder: Path, only: list[str]) -> Rows:
+    """Converged fits for each second on the clock, in studies sized for the device."""
+    sizes = {"linear study": 100_000, "logistic study": 8192}
+    for name, size in sizes.items():
+        if not only or name in only:
+            size //= 32 if jax.default_backend() == "cpu" else 1
+            [found] = run_job(name, size)
+            rate = (size - found["flagged"]) / found["wall"]
+            yield {"job": name, "replicates": size, "fits a second": rate} | found
+
+
+def agreement(folder: Path, only: list[str]) -> Rows:
+    """The tests against reference results, on this device."""
+    tests = Path(__file__).parents[1] / "tests"
+    files = [tests / f"test_{name}.py" for name in ("cases", "kinetics", "regression", "engine")]
+    chosen = ["-k", " or ".join(only)] if only else []
+    finished = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", *chosen, *files], capture_output=True, text=True
+    )
+    print(finished.stdout, file=sys.stderr)
+    yield {"passed": finished.returncode == 0, "pytest": finished.stdout.splitlines()[-1]}
 
 
 def draw(table: pd.DataFrame, path: Path) -> None:
@@ -133,7 +186,14 @@ def draw(table: pd.DataFrame, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-SECTIONS = {"peers": beside_peers, "processes": whole_processes, "scaling": scaling}
+SECTIONS = {
+    "agreement": agreement,
+    "throughput": throughput,
+    "peers": beside_peers,
+    "processes": whole_processes,
+    "features": features,
+    "scaling": scaling,
+}
 
 
 def main() -> None:
@@ -151,7 +211,7 @@ def main() -> None:
         rows = []
         with tempfile.TemporaryDirectory() as folder:
             for row in SECTIONS[section](Path(folder), chosen.only):
-                print(row, file=sys.stderr)
+                print(row, file=sys.stderr, flush=True)
                 rows.append(row)
         table = pd.DataFrame(rows)
         print(f"\n{SECTIONS[section].__doc__}")

@@ -1,43 +1,57 @@
 """Simulated data for the benchmarks, in groups numbered by the column `set`."""
 
+from typing import Any
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from scipy.special import expit
+from jax import Array
 
 import mismeasure as mm
+from mismeasure.engine.batching import to_host
 
-SEED = 20270102
+SEED = 20270103
 
 
-def regression(rows: int, sets: int = 1, covariates: int = 0) -> pd.DataFrame:
-    """Romann's design, with a column for every family and kind of error.
-
-    Sets take her four scenarios in turn, starting from 50 validation rows and an error SD of 0.5.
-    """
-    rng, size = np.random.default_rng(SEED), rows * sets
-    number = np.arange(size) // rows
-    z, exposure, first, second, residual = rng.normal(size=(5, size))
-    error_sd = np.array([0.5, 1.5])[number % 2]
-    validated = np.arange(size) % rows < rows // np.array([5, 25])[number // 2 % 2]
+def simulate(key: Array, rows: int, error_sd: Any = 0.5, validated: Any = 0.2) -> dict[str, Array]:
+    """Romann's design, with a column for every family and kind of error."""
+    keys = jax.random.split(key, 3)
+    z, exposure, first, second, residual = jax.random.normal(keys[0], (5, rows))
+    case, lasting, size, flip = jax.random.uniform(keys[1], (4, rows))
     truth = 0.75 * z + 0.4375**0.5 * exposure
     eta = 0.5 * truth + 0.25 * z
-    time, binary = np.exp(eta) * rng.weibull(1.5, size), truth > 0
-    columns = {
-        "set": number,
+    time, sd = jnp.exp(eta) * (-jnp.log(lasting)) ** (1 / 1.5), error_sd * (0.8 + 0.4 * size)
+    return {
         "y": eta + residual,
-        "case": rng.random(size) < expit(eta),
-        "count": rng.poisson(np.exp(eta)),
-        "time": np.minimum(time, 2),
+        "case": case < jax.nn.sigmoid(eta),
+        "count": jax.random.poisson(keys[2], jnp.exp(eta)),
+        "time": jnp.minimum(time, 2),
         "event": time < 2,
         "w": truth + error_sd * first,
         "w2": truth + error_sd * second,
-        "s": error_sd * rng.uniform(0.8, 1.2, size),
-        "b": binary ^ (rng.random(size) < 0.1),
-        "x": np.where(validated, truth, np.nan),
+        "ws": truth + sd * first,
+        "s": sd,
+        "b": (truth > 0) ^ (flip < 0.1),
+        "x": jnp.where(jnp.arange(rows) < validated * rows, truth, jnp.nan),
         "z": z,
     }
-    return pd.DataFrame(columns | {f"z{k}": rng.normal(size=size) for k in range(covariates)})
+
+
+def regression(rows: int, sets: int = 1, romann: bool = False) -> pd.DataFrame:
+    """With `romann`, sets take her four scenarios in turn. Else all are the easiest."""
+    scenario = np.arange(sets) % 4 * romann
+    settings = np.array([0.5, 1.5])[scenario % 2], np.array([0.2, 0.04])[scenario // 2]
+    with jax.enable_x64(True):
+        keys = jax.random.split(jax.random.key(SEED), sets)
+        columns = jax.vmap(lambda key, *own: simulate(key, rows, *own))(keys, *settings)
+    frame = pd.DataFrame({name: np.ravel(each) for name, each in to_host(columns).items()})
+    return frame.assign(set=frame.index // rows)
+
+
+def with_covariates(count: int) -> pd.DataFrame:
+    noise = np.random.default_rng(SEED).normal(size=(2000, count))
+    return regression(2000).join(pd.DataFrame(noise).add_prefix("z"))
 
 
 def framingham_like(sets: int) -> pd.DataFrame:

@@ -24,7 +24,8 @@ def integrate(log_integrand):
 @given(st.floats(-12, 12), st.floats(0, 5))
 def test_the_logistic_normal_integral(mean, spread):
     exact = integrate(stats.norm.logpdf(GRID) + special.log_expit(mean + spread * GRID))
-    ours = quadrature.log_logistic_normal(np.array([mean]), np.array([spread]), 161)
+    excess, factor = quadrature.logistic_normal(np.array([mean]), np.array([spread]), 161)
+    ours = excess + np.log(factor)
     assert ours[0] == pytest.approx(exact, abs=1e-5)
 
 
@@ -123,19 +124,28 @@ def test_the_jacobian_of_the_coordinates(formula, arguments):
     assert np.ptp([gap(each) for each in positions]) < 1e-8
 
 
-def test_a_prior_is_a_density_on_the_quantity_that_its_key_names():
-    priors = {"sigma2": "Gamma(3, 2)", "exp(z)": "Exponential(4)", "Intercept": "flat"}
+@pytest.mark.parametrize(
+    ("text", "twin"),
+    [
+        ("Gamma(3, 2)", stats.gamma(3, scale=0.5)),
+        ("InverseGamma(3, 2)", stats.invgamma(3, scale=2)),
+        ("LogNormal(0, 2)", stats.lognorm(2)),
+    ],
+)
+def test_a_prior_is_a_density_on_the_quantity_that_its_key_names(text, twin):
+    priors = {"sigma2": text, "exp(z)": "Exponential(4)", "Intercept": "flat"}
     problem = pose("y ~ z", linear_data(), priors=priors)
     data = prepared(problem)
     model = Regression(problem.layout.structure)
-    ours = model.log_prior(model.unpack(np.array([5.0, 0.3, 1.2]), data), data)
-    expected = (
-        stats.gamma.pdf(1.44, 3, scale=0.5)
-        * 2.4
-        * stats.expon.pdf(np.exp(0.3), scale=0.25)
-        * np.exp(0.3)
-    )
-    assert ours == pytest.approx(np.log(expected))
+    constants = []
+    for slope, sigma in [(0.3, 1.2), (-1.0, 0.4)]:
+        values = model.unpack(np.array([5.0, slope, sigma]), data)
+        expected = np.log(twin.pdf(sigma**2) * 2 * sigma) + slope
+        expected += stats.expon.logpdf(np.exp(slope), scale=0.25)
+        whole = [each.log_density(values, normalised=True) for each in data.priors.densities]
+        assert sum(whole) == pytest.approx(expected)
+        constants.append(model.log_prior(values, data) - expected)
+    assert constants[0] == pytest.approx(constants[1])
 
 
 def test_an_external_non_detect_adds_its_probability_and_nothing_else():

@@ -1,9 +1,5 @@
 """The engine, through `mm.sample`, against posteriors that are known exactly."""
 
-import functools
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +11,6 @@ from numpyro import distributions as dist
 from scipy import special, stats
 
 import mismeasure as mm
-from mismeasure.engine import batching, driver, linalg
 
 COUNTS = np.array([[0, 2, 1, 0, 3], [9, 4, 7, 5, 6], [1, 0, 0, 0, 0]], float)
 
@@ -66,15 +61,6 @@ def test_a_failed_data_set_leaves_the_others_untouched():
         spoilt = mm.sample_many(POISSON, {"counts": COUNTS * [[1], [np.nan], [1]]})
     assert spoilt.query("dataset == 1")["status"].str.contains("not finite").all()
     pd.testing.assert_frame_equal(spoilt.query("dataset != 1"), clean.query("dataset != 1"))
-
-
-def test_the_accelerator_path_gives_the_same_posterior(monkeypatch):
-    for module in (batching, driver, linalg):
-        monkeypatch.setattr(module, "on_cpu", lambda: False)
-    monkeypatch.setattr(driver, "lanes", lambda work, most: 2)
-    table = mm.sample_many(POISSON, {"counts": COUNTS})
-    for number, own in table.groupby("dataset"):
-        assert_same_posterior(own.set_index("parameter"), exact(COUNTS[number]))
 
 
 def test_a_second_mode_is_not_passed_off_as_converged():
@@ -144,29 +130,3 @@ def test_calibration_passes_a_right_likelihood_and_fails_a_wrong_one():
 def test_bad_models_and_data_are_refused(call, message):
     with pytest.raises(mm.InputError, match=message):
         call()
-
-
-def test_chunks_are_spread_over_several_devices():
-    program = """
-import threading, jax, numpy as np
-jax.config.update("jax_num_cpu_devices", 2)
-from mismeasure.engine import batching
-batching.on_cpu = lambda: False
-both = threading.Barrier(2, timeout=60)
-def double(chunk):
-    both.wait()
-    found = batching.batched(lambda x: 2 * x, width=2)(chunk)
-    return found, np.full(len(chunk), found.device.id)
-doubled, devices = batching.in_chunks(double, 2, np.arange(4.0))
-assert list(doubled) == [0, 2, 4, 6] and set(devices) == {0, 1}
-"""
-    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="the limit on memory mappings is Linux's")
-def test_old_programs_are_released_before_mappings_run_out(monkeypatch):
-    monkeypatch.setattr(batching, "_program", functools.lru_cache(batching._program.__wrapped__))
-    monkeypatch.setattr(batching, "MOST_MAPPINGS", 0)
-    for function in (jnp.sin, jnp.cos):
-        assert batching.batched(function, width=1)(np.zeros(1)) == function(0.0)
-    assert batching._program.cache_info().currsize == 0

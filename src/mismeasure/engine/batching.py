@@ -88,35 +88,43 @@ def to_host(tree: Any) -> Any:
 
 
 def batched(
-    function: Callable[..., Any], *static: Hashable, width: int, light: bool = False
+    function: Callable[..., Any],
+    *static: Hashable,
+    width: int,
+    light: bool = False,
+    alone: bool = False,
+    stay: bool = False,
 ) -> Callable[..., Any]:
     """Compile `function(*static, *one data set)`, and apply it to `width` data sets at a time.
 
     The last call is padded. XLA's rounding depends on shapes, so a fixed width keeps a data
-    set's result independent of its neighbours. Results are NumPy arrays on a CPU, and stay on
-    the device elsewhere. `light` work is not worth the time that optimising its code would take.
+    set's result independent of its neighbours. Results are NumPy arrays, unless they are to `stay`
+    on an accelerator, padding and all. `light` work is not worth the time that optimising its code
+    would take. Work that runs `alone` may spread over the cores, which in a batch are busy.
     """
 
     def call(*batch: Any) -> Any:
-        size, pieces = batch_size(batch), []
+        (leaves, structure), pieces = jax.tree.flatten(batch), []
+        size = len(leaves[0])
+        shapes = tuple(((width, *leaf.shape[1:]), leaf.dtype) for leaf in leaves)
+        device = getattr(_WORKER, "device", None) or jax.local_devices()[0]
+        with _LOOKING_UP:
+            compiling, program = _program(function, static, structure, shapes, light, alone, device)
         with jax.enable_x64(True):
+            with compiling:  # or two threads would each compile it
+                compiled = program()
             for first in range(0, size, width):
-                index = np.minimum(np.arange(first, first + width), size - 1)
-                leaves, structure = jax.tree.flatten(batch if size == width else take(batch, index))
-                shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
                 if hasattr(_WORKER, "stopping") and _WORKER.stopping.is_set():
                     raise CancelledError
-                device = getattr(_WORKER, "device", None) or jax.local_devices()[0]
-                with _LOOKING_UP:
-                    compiling, program = _program(
-                        function, static, structure, shapes, light, device
-                    )
-                with compiling:  # or two threads would each compile it
-                    compiled = program()
-                piece = compiled(leaves)
-                pieces.append(to_host(piece) if on_cpu() else piece)
-            joined = concatenate(pieces)
-            return take(joined, slice(size)) if size % width else joined
+                index: Any = slice(first, first + width)
+                if first + width > size:
+                    index = np.minimum(np.arange(first, first + width), size - 1)
+                piece = compiled(leaves if size == width else [leaf[index] for leaf in leaves])
+                pieces.append(piece)
+            if stay and not on_cpu():
+                return concatenate(pieces)
+        joined = concatenate(to_host(pieces))
+        return take(joined, slice(size)) if size % width else joined
 
     return call
 
@@ -128,18 +136,23 @@ def _program(*signature: Any) -> tuple[Any, Callable[[], Any]]:
 
 
 def _compile(
-    function: Callable[..., Any], static: tuple, structure: Any, shapes: tuple, light: bool
+    function: Callable[..., Any],
+    static: tuple,
+    structure: Any,
+    shapes: tuple,
+    light: bool,
+    alone: bool,
 ) -> Any:
     _make_room_for_code()
 
     def one(leaves: list[jax.Array]) -> Any:
         return function(*static, *jax.tree.unflatten(structure, leaves))
 
-    def alone(leaves: list[jax.Array]) -> Any:
+    def only(leaves: list[jax.Array]) -> Any:
         # A batch of one needs no vmap, and traces and runs faster without it.
         return jax.tree.map(lambda array: jnp.asarray(array)[None], one(take(leaves, 0)))
 
-    mapped = alone if shapes[0][0][0] == 1 else jax.vmap(one)
+    mapped = only if shapes[0][0][0] == 1 else jax.vmap(one)
     arguments = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in shapes]
     # On these programs, level 1 compiles in 60% of the default's time and runs as fast, and level
     # 0 in 35%. The YNNPACK library suits large matrices, and halves the speed of small ones.
@@ -147,8 +160,12 @@ def _compile(
         "xla_backend_optimization_level": int(not light),
         "xla_cpu_experimental_ynn_fusion_type": "",
     }
+    if not alone:
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+        options["xla_cpu_multi_thread_eigen"] = False
     known = {name: value for name, value in options.items() if on_cpu() and _is_option(name, value)}
-    with ONE_AT_A_TIME:
+    # Philox has no loop, so it is twice as fast as the default generator to run and to compile.
+    with ONE_AT_A_TIME, jax.default_prng_impl("philox4x32"):
         traced = jax.jit(mapped).trace(arguments)
     return traced.lower().compile(compiler_options=known)
 
@@ -219,6 +236,6 @@ def in_chunks(function: Callable[..., Any], size: int, *batch: Any) -> Any:
         def run(first: int) -> Any:
             result = function(*take(batch, slice(first, first + size)))
             bar.update(min(size, total - first))
-            return to_host(result)
+            return result
 
         return concatenate(in_parallel(run, range(0, total, size)))

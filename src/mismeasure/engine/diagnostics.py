@@ -10,10 +10,12 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy.fft import next_fast_len
 from scipy.special import ndtri
 
 STATISTICS = ("estimate", "sd", "lower", "upper", "median", "mcse", "ess_bulk", "ess_tail", "rhat")
+FEW_LAGS = 16
 
 
 def summarise(draws: Any) -> Any:
@@ -22,21 +24,25 @@ def summarise(draws: Any) -> Any:
     half = draws.shape[-1] // 2
     if draws.shape[-1] % 2:
         draws = xp.concatenate([draws[..., :half], draws[..., -half:]], axis=-1)
-    pooled = draws.reshape(*draws.shape[:-2], -1)
+    pooled = draws.reshape(-1, math.prod(draws.shape[-2:])).astype(xp.float64, copy=False)
 
     def split(values: Any) -> Any:
-        return values.astype(xp.float32).reshape(*pooled.shape[:-1], -1, half)
+        return values.astype(xp.float32, copy=False).reshape(len(pooled), -1, half)
 
-    ordered, scores = _rank_normalise(pooled)
-    lower, low, median, high, upper = _quantiles(ordered, (0.025, 0.05, 0.5, 0.95, 0.975))
-    _, folded = _rank_normalise(xp.abs(pooled - median[..., None]))
-    mean, sd = pooled.mean(-1), pooled.std(-1, ddof=1)
-    mcse = sd / xp.sqrt(_ess(split((pooled - mean[..., None]) / sd[..., None])))
-    ess_tail = xp.minimum(
-        _ess(split(pooled <= low[..., None])), _ess(split(pooled >= high[..., None]))
-    )
+    mean = pooled.mean(-1)
+    centred = pooled - mean[:, None]
+    sd = xp.sqrt(xp.vecdot(centred, centred) / (pooled.shape[-1] - 1))
+    # A draw is the centre for ranks, since a wild tail can drag the mean far from all the rest.
+    order, scores = _rank_normalise(pooled - pooled[:, :1])
+    lower, low, median, high, upper = _quantiles(pooled, order, (0.025, 0.05, 0.5, 0.95, 0.975))
+    _, folded = _rank_normalise(xp.abs(pooled - median[:, None]))
+    series = scores, centred * (1 / sd[:, None]), pooled <= low[:, None], pooled >= high[:, None]
+    bulk, of_mean, *tails = _ess(xp.concatenate([split(each) for each in series])).reshape(4, -1)
     rhat = xp.maximum(_rhat(split(scores)), _rhat(split(folded)))
-    return xp.stack([mean, sd, lower, upper, median, mcse, _ess(split(scores)), ess_tail, rhat], -1)
+    mcse, tail = sd / xp.sqrt(of_mean), xp.minimum(*tails)
+    statistics = mean, sd, lower, upper, median, mcse, bulk, tail, rhat
+    summary = xp.where(xp.isfinite(mean)[:, None], xp.stack(statistics, -1), xp.nan)
+    return summary.reshape(*draws.shape[:-2], -1)
 
 
 def rough_efficiency(draws: Any) -> Any:
@@ -66,12 +72,13 @@ def pareto_k(log_weights: Any) -> Any:
     return (size * xp.log1p(-slope * excess).mean(-1) + 5) / (size + 10)
 
 
-def _quantiles(ordered: Any, probabilities: tuple[float, ...]) -> list[Any]:
-    places = [divmod(p * (ordered.shape[-1] - 1), 1) for p in probabilities]
-    return [
-        ordered[..., int(i)] + part * (ordered[..., int(i) + 1] - ordered[..., int(i)])
-        for i, part in places
-    ]
+def _quantiles(values: Any, order: Any, probabilities: tuple[float, ...]) -> Any:
+    xp = values.__array_namespace__()
+    places, parts = np.divmod(np.array(probabilities) * (values.shape[-1] - 1), 1)
+    below, above = (
+        xp.take_along_axis(values, order[:, places.astype(int) + step], axis=-1) for step in (0, 1)
+    )
+    return (below + parts * (above - below)).T
 
 
 @functools.lru_cache(maxsize=16)
@@ -81,48 +88,78 @@ def _normal_scores(size: int) -> np.ndarray:
 
 
 def _rank_normalise(values: Any) -> tuple[Any, Any]:
-    """The values sorted, and the normal score of each one's rank, with ties averaged."""
+    """The order that sorts each row, and the normal score of each value's rank, ties averaged.
+
+    Each value's last bits are given up to its index, because sorting is twice as fast as `argsort`.
+    So the values should be centred.
+    """
     xp, size = values.__array_namespace__(), values.shape[-1]
-    # Indices into the flattened array are several times faster than `take_along_axis`.
-    order = xp.argsort(values, axis=-1, stable=False).reshape(-1, size)
-    order = (order + size * xp.arange(len(order))[:, None]).ravel()
-    ordered = values.ravel()[order].reshape(-1, size)
+    spare = (1 << (size - 1).bit_length()) - 1
+    tagged = (values.view(xp.int64) & ~spare) | xp.arange(size)
+    tagged = xp.sort(tagged.view(xp.float64), axis=-1, stable=False).view(xp.int64)
+    order, ordered = tagged & spare, tagged & ~spare
     place = xp.arange(size, dtype=xp.int32)
-    edge = xp.ones((len(ordered), 1), bool)
+    edge = xp.ones((len(values), 1), bool)
     changes = xp.concatenate([edge, ordered[:, 1:] != ordered[:, :-1], edge], axis=1)
     before = xp.maximum.accumulate(changes[:, :-1] * place, axis=1)
     after = xp.maximum.accumulate(changes[:, :0:-1] * place, axis=1)[:, ::-1]
     scores = xp.take(xp.asarray(_normal_scores(size)), (before + (size - 1) - after).ravel())
-    unsorted = xp.empty_like(scores)
+    # Indices into the flattened array are several times faster than `put_along_axis`.
+    flat, unsorted = (order + size * xp.arange(len(order))[:, None]).ravel(), xp.zeros_like(scores)
     if xp is np:
-        unsorted[order] = scores
+        unsorted[flat] = scores
     else:
-        unsorted = unsorted.at[order].set(scores)
-    return ordered.reshape(values.shape), unsorted.reshape(values.shape)
+        unsorted = unsorted.at[flat].set(scores)
+    return order, unsorted
 
 
 def _rhat(chains: Any) -> Any:
-    length = chains.shape[-1]
-    between, within = chains.mean(-1).var(-1, ddof=1), chains.var(-1, ddof=1).mean(-1)
-    return (between / within + (length - 1) / length) ** 0.5
+    xp, length = chains.__array_namespace__(), chains.shape[-1]
+    means = chains.mean(-1)
+    centred = chains - means[..., None]
+    within = xp.vecdot(centred, centred).mean(-1) / (length - 1)
+    return (means.var(-1, ddof=1) / within + (length - 1) / length) ** 0.5
 
 
 def _ess(chains: Any) -> Any:
-    """Effective sample size, by Geyer's initial monotone sequence."""
-    xp = chains.__array_namespace__()
-    count, length = chains.shape[-2:]
+    """Effective sample size of (series, chain, draw).
+
+    Most series need only the first few lags, and those cost a third as much as the FFT of all.
+    """
+    xp, length = chains.__array_namespace__(), chains.shape[-1]
     means = chains.mean(-1, keepdims=True)
+    centred, between = chains - means, means.var(-2, ddof=1)
+    if xp is not np or length <= FEW_LAGS:
+        return _geyer(_all_lags(centred), between, chains.shape)[0]
+    joined = np.zeros((*chains.shape[:-1], length + FEW_LAGS), chains.dtype)
+    joined[..., :length] = centred
+    shifted = sliding_window_view(joined.reshape(len(chains), -1), FEW_LAGS, axis=-1).mT
+    covariance = np.vecdot(shifted[:, :1], shifted) / chains[0].size
+    ess, unfinished = _geyer(covariance, between, chains.shape)
+    if unfinished.any():
+        covariance = _all_lags(centred[unfinished])
+        ess[unfinished] = _geyer(covariance, between[unfinished], chains.shape)[0]
+    return ess
+
+
+def _all_lags(centred: Any) -> Any:
+    """The autocovariance, averaged over chains, at an even number of lags."""
+    xp, length = centred.__array_namespace__(), centred.shape[-1]
     padded = next_fast_len(2 * length, real=True)
-    spectrum = xp.fft.rfft(chains - means, padded, norm="ortho")
+    spectrum = xp.fft.rfft(centred, padded, norm="ortho")
     power = (spectrum.real**2 + spectrum.imag**2).mean(-2) * (padded / length)
-    covariance = xp.fft.irfft(power, padded)[..., : length - length % 2]
+    return xp.fft.irfft(power, padded)[..., : length - length % 2]
+
+
+def _geyer(covariance: Any, between: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
+    """The ESS by Geyer's initial monotone sequence, and whether that ran to the last lag."""
+    xp, (count, length) = covariance.__array_namespace__(), shape[-2:]
     within = covariance[..., :1]
-    shortfall = within * length / (length - 1) - covariance
-    correlation = 1 - shortfall / (within + means.var(-2, ddof=1))
+    correlation = 1 - (within * length / (length - 1) - covariance) / (within + between)
     correlation = xp.where(xp.arange(correlation.shape[-1]) == 0, 1, correlation)
     even = correlation[..., ::2]
     pairs = xp.minimum.accumulate(even + correlation[..., 1::2], axis=-1)
     kept = (pairs > 0).sum(-1, keepdims=True)
     next_even = xp.where(xp.arange(even.shape[-1]) == kept, xp.maximum(even, 0), 0).sum(-1)
     time = 2 * xp.maximum(pairs, 0).sum(-1) - 1 + next_even
-    return count * length / xp.maximum(time, 1 / math.log10(count * length))
+    return count * length / xp.maximum(time, 1 / math.log10(count * length)), pairs[..., -1] > 0

@@ -11,8 +11,8 @@ import numpy as np
 from mismeasure.engine import diagnostics
 from mismeasure.engine.base import BLOCK_LENGTH, Block, Model, Sampler, Status
 from mismeasure.engine.batching import (
+    batch_size,
     batched,
-    concatenate,
     in_chunks,
     lanes,
     on_cpu,
@@ -21,12 +21,11 @@ from mismeasure.engine.batching import (
     to_host,
     workers,
 )
+from mismeasure.engine.history import Assessment, History
 from mismeasure.engine.mode import audit, find_mode, stay_at_start
 
 MOST_RHAT = 1.01
 LEAST_ESS = 400  # for a run of fixed length to count as converged
-MOST_PARETO_K = 0.7
-NEGLIGIBLE_WEIGHT = 0.0025  # this share of the posterior, 4 SDs out, changes an SD by 2%
 MOST_DIVERGENT_SHARE = 0.001
 LIGHT_WORK = 1000
 _ESS, _RHAT = map(diagnostics.STATISTICS.index, ("ess_bulk", "rhat"))
@@ -126,15 +125,18 @@ class _Attempt:
 
     def chunk_size(self, data_sets: int) -> int:
         """A few calls' worth, so that those still running can be packed into full calls."""
-        return self.width * min(8, math.ceil(data_sets / self.width / workers()))
+        calls = min(8, math.ceil(data_sets / self.width / workers()))
+        return self.width * calls if on_cpu() else self.width
 
-    def _call(self, function: Callable[..., Any], *static: Any) -> Callable[..., Any]:
+    def _call(self, function: Callable[..., Any], *static: Any, stay: bool = False) -> Any:
         once = self.work < LIGHT_WORK and function is not self.sampler.advance
         return batched(
             function,
             *static,
             width=self.width,
             light=once and (self.width == 1 or function is not find_mode),
+            alone=self.run.alone,
+            stay=stay,
         )
 
     def __call__(self, data: Any, keys: np.ndarray) -> Posterior:
@@ -142,14 +144,12 @@ class _Attempt:
         mode, probes = self._call(locate, self.model)(data)
         result = self._blank(np.array(mode.status), probes.shape[-1])
         if self.model.refined():  # then a look around the mode may save a wasted run
-            coarse = np.asarray(self._call(audit, self.model)(probes, data)) == Status.INEXACT
+            coarse = self._call(audit, self.model)(probes, data) == Status.INEXACT
             result.status[coarse & (result.status == Status.OK)] = Status.INEXACT
         active = np.flatnonzero(result.status == Status.OK)
         if not active.size:
             return result
-        data = take(data, active)
-        state = self._warm_up(data, take(mode, active), keys[active])
-
+        state = self._warm_up(*take((data, mode, keys), active))
         with progress(None, "draws", shown=self.run.alone) as bar:
             self._sample(result, active, data, state, bar)
         return result
@@ -158,31 +158,31 @@ class _Attempt:
         self, result: Posterior, active: np.ndarray, data: Any, state: Any, bar: Any
     ) -> None:
         """Add blocks of draws, recording each data set and dropping it as it finishes."""
-        blocks: list[Block] = []
+        history, data = History(len(result.status), self.run.draws), take(data, active)
         due = np.full(len(active), self.most_blocks)
         while active.size:
-            state, block = self._call(self.sampler.advance, self.model)(data, state)
-            blocks.append(block)
+            state, block = self._advance(data, state)
+            history.add(block, active)
             bar.update(self.block_size)
-            if len(blocks) == 1 and not self.run.draws:
-                efficiency = _reduce(diagnostics.rough_efficiency, block.draws)
-                efficiency = np.fmin.reduce(efficiency, axis=1)
-                due = self._blocks_needed(1, efficiency * self.block_size, at_least=1)
-            ready = np.flatnonzero(due <= len(blocks))
+            blocks = len(history)
+            if blocks == 1 and not self.run.draws:
+                ess = history.rough_efficiency(active) * self.block_size
+                due = self._blocks_needed(1, ess, at_least=1)
+            ready = np.flatnonzero(due <= blocks)
             if not ready.size:
                 continue
-            whole = concatenate([take(block, ready) for block in blocks], axis=-1)
-            whole = take(whole, (..., slice(self.run.draws)))
-            summary = _reduce(diagnostics.summarise, whole.draws)
-            ess, mixed = np.fmin.reduce(summary[..., _ESS], axis=1), self._mixed(summary)
-            due[ready] = self._blocks_needed(len(blocks), ess, at_least=1.2 * len(blocks))
-            ended = mixed | self._hopeless(len(blocks), ess, whole.divergent)
+            found = history.assess(active[ready])
+            ess = np.fmin.reduce(found.summary[..., _ESS], axis=1)
+            due[ready] = self._blocks_needed(blocks, ess, at_least=1.2 * blocks)
+            ended = self._mixed(found.summary) | self._hopeless(blocks, ess, found.divergences)
             if ended.any():
-                done = ready[ended]
-                outcome = (take(data, done), take(whole, ended), summary[ended], mixed[ended])
-                self._record(result, active[done], *outcome)
-                left = np.delete(np.arange(len(active)), done)
-                active, due, data, state, blocks = take((active, due, data, state, blocks), left)
+                done, left = ready[ended], np.delete(np.arange(len(active)), ready[ended])
+                self._record(result, active[done], take(data, done), take(found, ended), history)
+                active, due, data, state = take((active, due, data, state), left)
+
+    def _advance(self, data: Any, state: Any) -> tuple[Any, Block]:
+        state, block = self._call(self.sampler.advance, self.model, stay=True)(data, state)
+        return take(to_host(state), slice(batch_size(data))), block
 
     def _blank(self, status: np.ndarray, parameters: int) -> Posterior:
         size = len(status)
@@ -207,7 +207,7 @@ class _Attempt:
             data, mode, keys, for_each(self.sampler.tuning), for_each(thinning)
         )
         for left in reversed(range(blocks)):
-            state, _ = self._call(self.sampler.advance, self.model)(data, state)
+            state, _ = self._advance(data, state)
             state = self._call(self.sampler.adapt)(state, for_each(left))
         return state
 
@@ -215,73 +215,35 @@ class _Attempt:
         """When to look next: diagnostics cost about as much as the fastest draws do."""
         growth = 1.1 * self.run.ess / np.maximum(np.nan_to_num(ess), 1)
         needed = np.clip(blocks * growth, at_least, max(8, self.run.ess / 125, 4 * blocks))
+        if not on_cpu():  # where each length of run is compiled, so two in each doubling will do
+            unit = 2 ** np.maximum(np.floor(np.log2(needed)) - 1, 0)
+            needed = np.ceil(needed / unit) * unit
         return np.minimum(np.ceil(needed), self.most_blocks).astype(int)
 
-    def _hopeless(self, blocks: int, ess: np.ndarray, divergent: Any) -> np.ndarray:
+    def _hopeless(self, blocks: int, ess: np.ndarray, divergences: np.ndarray) -> np.ndarray:
         """Whether the cap is reached, or running on to it could not help."""
         allowed = MOST_DIVERGENT_SHARE * self.most_blocks * self.block_size
         too_slow = (blocks >= 8) & (ess * self.most_blocks / blocks < 0.2 * self.run.ess)
-        return (
-            (blocks >= self.most_blocks)
-            | too_slow
-            | np.asarray(divergent.sum(axis=(1, 2)) > allowed)
-        )
+        return (blocks >= self.most_blocks) | too_slow | (divergences > allowed)
 
     def _mixed(self, summary: np.ndarray) -> np.ndarray:
         ess = min(LEAST_ESS, self.run.ess) if self.run.draws else self.run.ess
         mixed = (summary[..., _ESS] >= ess) & (summary[..., _RHAT] <= MOST_RHAT)
-        constant = summary[..., 1] <= 1e-14 * np.abs(
-            summary[..., 0]
-        )  # as a correlation's diagonal is
+        # A correlation matrix's diagonal, for one, is constant.
+        constant = summary[..., 1] <= 1e-14 * np.abs(summary[..., 0])
         return (mixed | constant).all(axis=1) & ~constant.all(axis=1)
 
     def _record(
-        self,
-        result: Posterior,
-        index: np.ndarray,
-        data: Any,
-        whole: Block,
-        summary: np.ndarray,
-        mixed: np.ndarray,
+        self, result: Posterior, index: np.ndarray, data: Any, found: Assessment, history: History
     ) -> None:
-        chains, length = whole.divergent.shape[1:]
-        divergences = np.asarray(whole.divergent.sum(axis=(1, 2)))
-        status = np.where(mixed, Status.OK, Status.NOT_MIXED)
-        status[divergences > MOST_DIVERGENT_SHARE * chains * length] = Status.DIVERGENT
-        if whole.log_weights is not None:
-            status[_reduce(_misses_a_tail, whole.log_weights)] = Status.HEAVY_TAILS
-        extremes = _reduce(_extreme_draws, whole.draws)
-        verdict = np.asarray(self._call(audit, self.model)(extremes, data))
+        draws = self.run.chains * (self.run.draws or len(history) * BLOCK_LENGTH)
+        status = np.where(self._mixed(found.summary), Status.OK, Status.NOT_MIXED)
+        status[found.divergences > MOST_DIVERGENT_SHARE * draws] = Status.DIVERGENT
+        status[found.misses_a_tail] = Status.HEAVY_TAILS
+        verdict = self._call(audit, self.model)(found.extremes, data)
         result.status[index] = np.where(verdict == Status.OK, status, verdict)
-        result.summary[index] = summary
-        result.divergences[index] = divergences
+        result.summary[index], result.divergences[index] = found.summary, found.divergences
         if self.run.keep_draws:
+            whole = history.draws(index)
             for i, place in enumerate(index):
-                result.draws[place], result.latent[place] = to_host(
-                    take((whole.draws, whole.latent), i)
-                )
-
-
-def _reduce(function: Callable[[Any], Any], batch: Any) -> np.ndarray:
-    """Apply a diagnostic where the draws are, and bring its small result to the host."""
-    if not on_cpu():
-        return to_host(batched(function, width=1 << (len(batch) - 1).bit_length())(batch))
-    step = max(1, 2**16 // batch[0].size)  # a few data sets at a time stay in the cache
-    with np.errstate(all="ignore"):  # a chain that never moved gives NaN, which fails every check
-        return np.concatenate([function(batch[i : i + step]) for i in range(0, len(batch), step)])
-
-
-def _misses_a_tail(log_weights: Any) -> Any:
-    """Whether the weights have a heavy tail, and one that reaches far enough to matter."""
-    xp = log_weights.__array_namespace__()
-    pooled = log_weights.reshape(*log_weights.shape[:-2], -1)
-    largest = 1 / xp.exp(pooled - pooled.max(-1, keepdims=True)).sum(-1)
-    return (diagnostics.pareto_k(pooled) > MOST_PARETO_K) & (largest > NEGLIGIBLE_WEIGHT)
-
-
-def _extreme_draws(draws: Any) -> Any:
-    """The draws at which each parameter is least and greatest, one a row."""
-    xp = draws.__array_namespace__()
-    pooled = draws.reshape(*draws.shape[:-2], -1)
-    where = xp.concatenate([pooled.argmin(-1), pooled.argmax(-1)], axis=-1)
-    return xp.take_along_axis(pooled, where[..., None, :], axis=-1).mT
+                result.draws[place], result.latent[place] = take((whole.draws, whole.latent), i)

@@ -1,10 +1,14 @@
 """An independence sampler whose multivariate t proposal is refitted by importance weights.
 
-Proposals do not depend on the chain, so a block of them is evaluated at once and only the accept
-step runs in sequence. Beside the t are Gaussians, each stretched along one coordinate. They find
-and cover a long tail in a single direction, which a t in many dimensions seldom reaches.
+Proposals do not depend on the chain, so a block of them is evaluated at once. `walk_along` then
+repeats each in proportion to its weight. Like Metropolis's accept step it leaves the posterior
+exactly invariant, but it wastes fewer proposals, and nothing in it runs in sequence.
+
+Beside the t are Gaussians, each stretched along one coordinate. They find and cover a long tail in
+a single direction, which a t in many dimensions seldom reaches.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -32,9 +36,8 @@ class State(NamedTuple):
     shares: Array  # of the t, and then of each stretched Gaussian
     reported: Array  # (chain, parameter): where each chain stands
     log_weight: Array  # (chain,): log(posterior / proposal) there
-    proposals: Array  # the last block's, with their log weights, for `adapt`
-    log_weights: Array
-    credit: Array  # (proposal, stretched Gaussian): its part in the proposal's density
+    next_shape: Shape  # with the last block's proposals, for `adapt`
+    earned: Array  # each stretched Gaussian's share of that block's weight
 
 
 def _most_half_df(size: int) -> int:
@@ -46,10 +49,10 @@ def start(
     model: Model, chains: int, data: Any, mode: Mode, key: Array, share: Array, thinning: Array
 ) -> State:
     """`share` scales the degrees of freedom: the smaller, the heavier the tails."""
-    size, count = len(mode.position), chains * BLOCK_LENGTH
+    size, shape = len(mode.position), Shape.at(mode)
     return State(
         key=key,
-        shape=Shape.at(mode),
+        shape=shape,
         mean=mode.position,
         root=1.1 * mode.root,
         log_volume=jnp.asarray(size * np.log(1.1)),
@@ -57,92 +60,106 @@ def start(
         shares=jnp.append(0.6, jnp.full(size, 0.4 / size)),
         reported=jnp.tile(model.report(mode.position, data), (chains, 1)),
         log_weight=jnp.full(chains, -jnp.inf, float),
-        proposals=jnp.zeros((count, size)),
-        log_weights=jnp.zeros(count),
-        credit=jnp.zeros((count, size)),
+        next_shape=shape,
+        earned=jnp.zeros(size),
     )
 
 
 def advance(model: Model, data: Any, state: State) -> tuple[State, Block]:
-    key, proposing, accepting = jax.random.split(state.key, 3)
-    chains, count = len(state.log_weight), len(state.proposals)
+    key, proposing, stepping = jax.random.split(state.key, 3)
+    chains = len(state.log_weight)
     proposals, log_proposal, credit = _propose(proposing, state)
     log_posterior, reported = map_within_memory(
         lambda position: (model.log_density(position, data), model.report(position, data)),
-        proposals,
+        proposals.T,
         model.work(data),
     )
     log_weights = jnp.where(jnp.isfinite(log_posterior), log_posterior - log_proposal, -jnp.inf)
+    offered = log_weights.reshape(chains, BLOCK_LENGTH)
 
-    # Accept when weight / uniform exceeds the weight now held. Rows of `candidates` past `count`
-    # are where the chains stood before this block.
-    candidates = jnp.concatenate([reported, state.reported])
-    bids = log_weights + jax.random.exponential(accepting, (count,), jnp.float32)
+    def step(held: Array, log_weight: Array, new: Array, offered: Array, start: Array) -> Any:
+        pool = jnp.append(log_weight, offered)
+        chosen = walk_along(pool, start)
+        return jnp.vstack([held, new])[chosen].T, pool[chosen[-1]]
 
-    def accept(held: tuple[Array, Array], offer: tuple[Array, ...]) -> tuple[Any, Array]:
-        (held_row, held_weight), (row, weight, bid) = held, offer
-        row = jnp.where(bid > held_weight, row, held_row)
-        return (row, jnp.where(bid > held_weight, weight, held_weight)), row
-
-    offers = [each.reshape(BLOCK_LENGTH, chains) for each in (jnp.arange(count), log_weights, bids)]
-    (last, log_weight), rows = jax.lax.scan(
-        accept, (count + jnp.arange(chains), state.log_weight), tuple(offers)
+    draws, log_weight = jax.vmap(step, out_axes=(1, 0))(
+        state.reported,
+        state.log_weight,
+        reported.reshape(chains, BLOCK_LENGTH, -1),
+        offered,
+        jax.random.uniform(stepping, (chains,), jnp.float32),
     )
+    weights = jnp.exp(log_weights - log_weights.max())
+    weights = jnp.minimum(weights, weights.mean() * len(weights) ** 0.5)  # Ionides's truncation
+    weights *= weights.sum() / (weights @ weights)  # so that they sum to their effective number
     state = state._replace(
         key=key,
-        reported=candidates[last],
+        reported=draws[..., -1].T,
         log_weight=log_weight,
-        proposals=proposals,
-        log_weights=log_weights,
-        credit=credit,
+        next_shape=state.shape.updated(proposals.T, weights),
+        earned=credit @ weights / weights.sum(),
     )
-    return state, Block(candidates[rows].T, jnp.zeros(rows.T.shape, bool), offers[1].T)
+    return state, Block(draws, jnp.zeros(offered.shape, bool), offered)
+
+
+def walk_along(log_weights: Array, start: Array) -> Array:
+    """Which of a pool each step lands on. The first member is where the chain stands.
+
+    The members are arcs of a circle, as long as their weights. The chain begins the fraction
+    `start` along its own, and takes equal steps, one for each proposal. A point uniform on the
+    circle is a posterior draw, and a rotation that depends only on the set of weights keeps it
+    uniform. The steps add up to all but the longest arc, so they never come round again.
+    """
+    weights, steps = jnp.exp(log_weights - log_weights.max()), len(log_weights) - 1
+    ends = jnp.cumsum(weights)
+    stride = jnp.maximum(ends[-1] - 1, 1e-300) / steps
+    # How many steps fall short of each arc's end. It is NaN if nothing has weight: the chain stays.
+    short = jnp.ceil((ends[:-1] - start * weights[0]) / stride) - 1
+    short = jnp.where(short < steps, jnp.maximum(short, 0), steps).astype(jnp.int32)
+    return jnp.cumsum(jnp.zeros(steps, jnp.int32).at[short].add(1, mode="drop"))
 
 
 def _propose(key: Array, state: State) -> tuple[Array, Array, Array]:
     """Draws, their log-density up to a constant, and each component's share of that density."""
-    count, size = state.proposals.shape
-    most = _most_half_df(size)
-    # Float32 noise costs half as much, and the densities are of the values actually drawn.
-    uniform = jax.random.uniform(key, (count, size + most + 1), jnp.float32, 2**-24)
-    normal = (2**0.5 * jax.lax.erf_inv(2 * uniform[:, :size] - 1)).astype(float)
-    # A χ² with even df is a sum of exponentials, which is far cheaper than a gamma draw.
-    half_df = state.half_df
-    chi_square = (
-        -2 * jnp.log(uniform[:, size:-1]).astype(float) @ (1.0 * (np.arange(most) < half_df))
+    size, count = len(state.mean), len(state.log_weight) * BLOCK_LENGTH
+    most, half_df = _most_half_df(size), state.half_df
+    # Float32 noise costs half as much, and the densities are of the values actually drawn. Outside
+    # a loop, XLA would run the generator again for each use.
+    uniform = jax.lax.map(
+        lambda own: jax.random.uniform(own, (count,), jnp.float32, 2**-24),
+        jax.random.split(key, size + most + 1),
     )
+    normal = (2**0.5 * jax.lax.erf_inv(2 * uniform[:size] - 1)).astype(float)
+    # A χ² with even df is a sum of exponentials, which is far cheaper than a gamma draw. A product
+    # of 32 of these uniforms cannot underflow.
+    factors = jnp.where(np.arange(most)[:, None] < half_df, uniform[size:-1], 1).astype(float)
+    chi_square = -2 * sum(jnp.log(math.prod(factors[k : k + 32])) for k in range(0, most, 32))
     axes = state.root / jnp.linalg.norm(state.root, axis=1, keepdims=True)
-    ends, choice = jnp.cumsum(state.shares), uniform[:, -1:]
+    ends, choice = jnp.cumsum(state.shares)[:, None], uniform[-1]
     stretched = (ends[:-1] <= choice) & (choice < ends[1:])
-    white = jnp.where(
-        choice < ends[0],
-        normal * jnp.sqrt((2 * half_df - 2) / chi_square)[:, None],
-        normal + (STRETCH - 1) * (stretched * (normal @ axes.T)) @ axes,
-    )
+    radius = jnp.where(choice < ends[0], jnp.sqrt((2 * half_df - 2) / chi_square), 1)
+    white = radius * normal + ((STRETCH - 1) * axes.T) @ (stretched * (axes @ normal))
 
-    squares, halves = jnp.sum(white**2, axis=1), np.arange(2, most + 1)
+    squares, halves = np.ones(size) @ white**2, np.arange(2, most + 1)
     constants = gammaln(halves + size / 2) - gammaln(halves) - size / 2 * np.log(halves - 1)
-    log_t = (halves == half_df) @ constants - (half_df + size / 2) * jnp.log1p(
-        squares / (2 * half_df - 2)
+    log_t = (halves == half_df) @ constants - (half_df + size / 2) * jnp.log(
+        1 + squares / (2 * half_df - 2)
     )
-    log_normals = ((1 - STRETCH**-2) * (white @ axes.T) ** 2 - squares[:, None]) / 2
-    against_t = state.shares[1:] / STRETCH * jnp.exp(log_normals - log_t[:, None])
-    total = state.shares[0] + against_t.sum(axis=1)
+    log_normals = ((1 - STRETCH**-2) * (axes @ white) ** 2 - squares) / 2
+    against_t = (state.shares[1:, None] / STRETCH) * jnp.exp(log_normals - log_t)
+    total = state.shares[0] + np.ones(size) @ against_t
     return (
-        state.mean + white @ state.root.T,
+        state.mean[:, None] + state.root @ white,
         log_t + jnp.log(total) - state.log_volume,
-        against_t / total[:, None],
+        against_t * (1 / total),
     )
 
 
 def adapt(state: State, blocks_left: Array) -> State:
-    weights = jnp.exp(state.log_weights - state.log_weights.max())
-    weights = jnp.minimum(weights, weights.mean() * len(weights) ** 0.5)  # Ionides's truncation
-    shape = state.shape.updated(state.proposals, weights * weights.sum() / jnp.sum(weights**2))
+    shape = state.next_shape
     mean, root = shape.estimate()
     log_volume = jnp.log(jnp.diag(1.02 * shape.whitener @ root)).sum()  # that product is a triangle
-    earned = 0.7 * weights @ state.credit / weights.sum()
-    stretched = jnp.maximum(earned, LEAST_STRETCHED_SHARE / len(earned))
+    stretched = jnp.maximum(0.7 * state.earned, LEAST_STRETCHED_SHARE / len(mean))
     # Each chain stays at its posterior draw, with a weight that is out of date until it next moves.
     shares = jnp.append(1 - stretched.sum(), stretched)
     return state._replace(

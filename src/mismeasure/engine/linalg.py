@@ -33,6 +33,17 @@ def invert_triangle(upper: Array) -> Array:
     return solve_triangular(upper, jnp.eye(len(upper))) if len(upper) else upper
 
 
+def invert_positive(matrix: Array) -> Array:
+    """A positive definite matrix needs no pivoting, so a whole batch can be swept at once."""
+
+    def sweep(k: Array, matrix: Array) -> Array:
+        own, pivot = jnp.arange(len(matrix)) == k, matrix[k, k]
+        column = jnp.where(own, -1, matrix[k])
+        return jnp.where(own | own[:, None], 0, matrix) - jnp.outer(column, column) / pivot
+
+    return -jax.lax.fori_loop(0, len(matrix), sweep, matrix)
+
+
 inverse = _one_at_a_time(jnp.linalg.inv)
 cholesky = _one_at_a_time(jnp.linalg.cholesky)
 eigh = _one_at_a_time(lambda matrix: tuple(jnp.linalg.eigh(matrix)))

@@ -16,6 +16,7 @@ from jax import Array
 
 from mismeasure.engine.adaptation import Shape, Spread
 from mismeasure.engine.base import BLOCK_LENGTH, Block, Model, Sampler
+from mismeasure.engine.batching import on_cpu
 from mismeasure.engine.mode import Mode
 
 _start_tuning, _tune, _ = dual_averaging_adaptation(target=0.0)  # it is fed the excess over target
@@ -115,7 +116,9 @@ def advance(kernel: Kernel, model: Model, data: Any, state: State) -> tuple[Stat
 
     keys = jax.random.split(state.key, 1 + len(state.positions))
     positions, divergent, tuner = jax.lax.map(
-        lambda chain: run_chain(*chain), (keys[1:], state.positions[:, -1], state.tuner)
+        lambda chain: run_chain(*chain),
+        (keys[1:], state.positions[:, -1], state.tuner),
+        batch_size=None if on_cpu() else len(state.positions),
     )
 
     def over_draws(function: Callable[[Array, Any], Any], every: int) -> Any:

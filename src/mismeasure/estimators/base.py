@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mismeasure.engine.batching import batch_size, batched, in_chunks, lanes, on_cpu, take, to_host
+from mismeasure.engine.batching import batch_size, batched, in_chunks, lanes, on_cpu, take
 from mismeasure.engine.driver import Run
 from mismeasure.errors import InputError
 from mismeasure.estimators import wald
@@ -44,9 +44,8 @@ def over_rows(
     """Map a function that reads each data set's rows, `repeats` times over, across a batch."""
     work = sample.rows.columns[0].size + 4 * sample.rows.used.shape[1]
     width = 1 if run.alone else lanes(work * repeats, 32 if on_cpu() else 4096)
-    call = batched(
-        function, *static, width=width, light=work * repeats < (30_000 if run.alone else 15_000)
-    )
+    light = work * repeats < (30_000 if run.alone else 15_000)
+    call = batched(function, *static, width=width, light=light, alone=run.alone)
 
     def over(*batch: Any) -> Any:
         return in_chunks(call, width * min(4, -(-batch_size(batch) // (2 * width))), *batch)
@@ -57,7 +56,6 @@ def over_rows(
 def from_points(
     point: wald.Point, structure: Structure, sample: Sample, roles: Any = None, extra: Any = None
 ) -> Estimates:
-    point = to_host(point)
     slots = [slot for slot in structure.sizes if roles is None or slot.role in roles]
     scales = wald.Scales.of(take(sample.priors, 0), slots)
     return Estimates(wald.summarise(point, scales), point.status, (take(point, 0), scales, extra))

@@ -1,13 +1,11 @@
 """Maximum likelihood for the same model that Bayes fits, with Wald intervals."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mismeasure.engine.base import Status
-from mismeasure.engine.batching import take, to_host
+from mismeasure.engine.batching import take
 from mismeasure.engine.mode import Mode, find_mode
 from mismeasure.estimators import wald
 from mismeasure.estimators.base import Estimates, Method, Settings, from_points, over_rows
@@ -38,7 +36,7 @@ def estimate(
     while model and pending.size:
         repeats = 8 * model.rule.order if structure.needs_quadrature else 1
         fit = over_rows(_maximise, model, run=settings.run, sample=sample, repeats=repeats)
-        found: Any = to_host(fit(take(data, pending)))
+        found = fit(take(data, pending))
         points = points or jax.tree.map(np.array, found)
         for whole, part in zip(points, found, strict=True):
             whole[pending] = part

@@ -101,7 +101,7 @@ class Refitter(NamedTuple):
         inputs, bases = self._inputs(white, position), list(enumerate(self._bases(white)))
         gradients = [a @ _partial(self._row_losses, i)(*inputs) for i, a in bases]
         blocks = [
-            [(a * _partial(_partial(self._row_losses, i), k)(*inputs)) @ b.T for k, b in bases]
+            [_cross(a, _partial(_partial(self._row_losses, i), k)(*inputs), b) for k, b in bases]
             for i, a in bases
         ]
         return jnp.concatenate(gradients), jnp.block(blocks)
@@ -127,7 +127,7 @@ class Refitter(NamedTuple):
         def step(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
             (position, _, _), count = carry
             gradient, hessian = self._derivatives(white, position)
-            covariance = linalg.inverse(hessian)
+            covariance = linalg.invert_positive(hessian)
             move = -covariance @ gradient
             # Convergence is quadratic, so after a step of a tenth of an SD the error is negligible.
             small = (jnp.abs(move @ gradient) < 0.01) & (jnp.abs(move).max() < 0.02)
@@ -145,11 +145,18 @@ class Refitter(NamedTuple):
     def _least_squares(self, white: Array) -> Solution:
         """With the residual variance on n − p degrees of freedom, as R's lm has it."""
         response = self.rows.response.lower - (0 if self.rows.offset is None else self.rows.offset)
-        inverse = linalg.inverse(white @ white.T)
+        inverse = linalg.invert_positive(white @ white.T)
         coefficients = inverse @ (white @ response)
         variance = jnp.sum(self.rows.used * (response - coefficients @ white) ** 2) / self.df
         covariance = jax.scipy.linalg.block_diag(variance * inverse, 1 / (2 * self.df))
         return Solution(jnp.append(coefficients, jnp.log(variance) / 2), covariance, variance > 0)
+
+
+def _cross(left: Array, weights: Array, right: Array) -> Array:
+    """left @ diag(weights) @ right.T. XLA's matrix product is slow where the result is tiny."""
+    if len(left) * len(right) > 25:
+        return (left * weights) @ right.T
+    return jnp.stack([right @ (row * weights) for row in left])
 
 
 def _partial(function: Callable[..., Array], index: int) -> Callable[..., Array]:

@@ -36,6 +36,7 @@ from mismeasure.models.structure import ACCURACY, Slot, Structure, design_at
 INTERVALS = ("jackknife", "asymptotic", "bootstrap")
 BOOTSTRAP_DRAWS = 1000
 CURVE_POINTS = 61
+MOST_NOISE = 1_000_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,11 +113,10 @@ def _estimate_errors(sample: Sample) -> _Errors:
 
 
 def _noisier_design(
-    structure: Structure, sample: Sample, errors: _Errors, key: Array, copy: Array, zeta: Array
+    structure: Structure, sample: Sample, errors: _Errors, key: Array, normals: Array, zeta: Array
 ) -> Array:
-    rows, blurring = sample.rows, jax.random.fold_in(key, copy - copy % 2)
-    normals = jax.random.normal(blurring, (len(structure.terms), len(rows.used)), jnp.float32)
-    normals *= 1 - 2 * (copy % 2)
+    """`normals` blur the `me` terms, and `key` flips the `mc` term."""
+    rows = sample.rows
     latents = [
         each.recorded + sd * jnp.sqrt(zeta) * jnp.sqrt(jnp.nan_to_num(each.recorded_noise)) * normal
         for each, sd, normal in zip(sample.replication, errors.sd, normals, strict=True)
@@ -126,8 +126,7 @@ def _noisier_design(
         reading, youden = jnp.nan_to_num(rows.misclassified.reading), errors.accuracy.sum() - 1
         share = (1 - youden**zeta) / jnp.maximum(1 - youden, 1e-12)
         chance = share * (1 - jnp.where(reading == 1, errors.accuracy[0], errors.accuracy[1]))
-        flipping = jax.random.fold_in(jax.random.fold_in(key, copy), len(structure.terms) + 1)
-        flipped = jax.random.uniform(flipping, reading.shape) < chance
+        flipped = jax.random.uniform(key, reading.shape) < chance
         rows = rows.given(jnp.where(flipped, 1 - reading, reading))
     return design_at(structure, rows, latents)
 
@@ -139,11 +138,17 @@ def _extrapolate(
     refitter = Refitter.around(structure.family, sample.rows, design)
     naive = refitter.solve(refitter.whiten(design), refitter.start)
     asymptotic = options.interval == "asymptotic"
+    blurring, flipping = jax.random.split(key)
+    pairs = (options.copies + 1) // 2
+    normals = jax.random.normal(
+        blurring, (pairs, len(structure.terms), design.shape[1]), jnp.float32
+    )
 
     def at(starts: Array, zeta: Array) -> tuple[Array, tuple[Array, ...]]:
         def refit(pair: tuple[Array, Array]) -> tuple[Any, Any]:
             copy, start = pair
-            white = refitter.whiten(_noisier_design(structure, sample, errors, key, copy, zeta))
+            noise = jax.random.fold_in(flipping, copy), (1 - 2 * (copy % 2)) * normals[copy // 2]
+            white = refitter.whiten(_noisier_design(structure, sample, errors, *noise, zeta))
             found = refitter.solve_nearby(white, start)
             return found, found.covariance @ refitter.scores(
                 white, found.position
@@ -214,6 +219,10 @@ def estimate(
     options, over = settings.options, functools.partial(over_rows, run=settings.run, sample=sample)
     _refuse_undefined(structure, options)
     refuse_fixed_outcome("simex", sample)
+    if options.copies * sample.rows.used.shape[1] * max(1, len(structure.terms)) > MOST_NOISE:
+        raise InputError(
+            f"Copies times rows times me() terms may be {MOST_NOISE:,} at most. Lower `copies`."
+        )
     ends: Any = []
     if options.interval == "bootstrap":
         most = max(int(np.sum(df > 0, axis=1).max()) for df in _squares_by_row(sample)[1])

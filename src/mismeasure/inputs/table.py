@@ -159,10 +159,12 @@ class Table:
         if self.all_text and cells.plain_numbers(text.head(1000)) is not None and text.iloc[0]:
             return pd.Series(self.parse(name, text, _OR_CATEGORIES.format(name)))
         # Numbers with a sign, a unit or a mark on them are still not categories.
-        numerals = text.str.fullmatch(r"[-+−<>≤≥=~$€£ ]*[.,]?\d[\d.,eE\s+−-]*%?\*?")
-        numerals &= ~text.str.fullmatch(r"\d+\s*(-\s*\d+|\+)|[<>≤≥]=?\s*\d+")  # age bands
-        codes = not self.all_text and text.str.fullmatch(r"\d{1,3}").all() and text.nunique() <= 20
-        if numerals.sum() >= 0.5 * (text != "").sum() and not codes:
+        counts = text.value_counts()
+        kinds = counts.index.to_series()
+        numerals = kinds.str.fullmatch(r"[-+−<>≤≥=~$€£ ]*[.,]?\d[\d.,eE\s+−-]*%?\*?")
+        numerals &= ~kinds.str.fullmatch(r"\d+\s*(-\s*\d+|\+)|[<>≤≥]=?\s*\d+")  # age bands
+        codes = not self.all_text and len(kinds) <= 20 and kinds.str.fullmatch(r"\d{1,3}").all()
+        if counts[numerals].sum() >= 0.5 * counts[kinds != ""].sum() and not codes:
             return pd.Series(self.parse(name, text, _OR_CATEGORIES.format(name)))
         self._refuse_near_twins(name, text)
         return text.astype(object).where(text != "", np.nan)

@@ -87,6 +87,7 @@ class Poisson(Family):
         return Guess(jnp.log(response.lower + 0.5), centre, jnp.ones(()))
 
     def simulate(self, key: Array, eta: Array, scale: Array) -> Array:
+        key = jax.random.wrap_key_data(jax.random.key_data(key), impl="threefry2x32")  # or it fails
         return jax.random.poisson(key, jnp.exp(eta)).astype(float)
 
     def typical(self, eta: Array, scale: Array) -> Array:
@@ -126,7 +127,7 @@ class LocationScale(Family):
         return -1 / self.sigma(scale) if self.hazard else 1.0
 
     def location(self, eta: Array, scale: Array) -> Array:
-        return eta / self.per_location(scale)
+        return -self.sigma(scale) * eta if self.hazard else eta
 
     def log_likelihood(self, response: Response, eta: Array, scale: Array) -> Array:
         return laws.censored_log_likelihood(

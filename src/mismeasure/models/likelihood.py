@@ -223,11 +223,29 @@ def row_log_likelihood(
     structure: Structure, rule: Rule, values: Values, rows: Rows, outcome: bool = True
 ) -> Array:
     """Each row's log-likelihood; without `outcome`, that of its readings alone."""
+    logs, factors = _row_likelihood(structure, rule, values, rows, outcome)
+    return logs if factors is None else logs + jnp.log(factors)
+
+
+def log_likelihood(
+    structure: Structure, rule: Rule, values: Values, rows: Rows, outcome: bool = True
+) -> Array:
+    """The sum of `row_log_likelihood`. Logs are slow, so factors share one among four."""
+    logs, factors = _row_likelihood(structure, rule, values, rows, outcome)
+    if factors is None:
+        return logs.sum()
+    return logs.sum() + jnp.log(math.prod(jnp.split(factors, math.gcd(len(factors), 4)))).sum()
+
+
+def _row_likelihood(
+    structure: Structure, rule: Rule, values: Values, rows: Rows, outcome: bool
+) -> tuple[Array, Array | None]:
+    """Each row's likelihood as exp(log)·factor."""
     if rows.misclassified is not None:
-        return jnp.logaddexp(*by_class(structure, rule, values, rows, outcome))
+        return jnp.logaddexp(*by_class(structure, rule, values, rows, outcome)), None
     belief, readings = believe(structure, values, rows)
     if not outcome and not structure.has_limit:
-        return rows.used * readings
+        return rows.used * readings, None
     family = structure.family
     line = (
         line_through(structure, values, rows, belief)
@@ -241,11 +259,12 @@ def row_log_likelihood(
         given = family.log_likelihood(rows.response, line.intercept, scale_of(values))
     elif isinstance(family, Binomial) and not structure.is_curved and not structure.has_limit:
         signed = (2 * rows.response.lower - 1) * line.intercept
-        given = quadrature.log_logistic_normal(signed, line.spread, rule.order)
+        excess, factors = quadrature.logistic_normal(signed, line.spread, rule.order)
+        return rows.used * (readings + excess), jnp.where(rows.used, factors, 1)
     else:
         _, terms = weighted_nodes(structure, rule, outcome, values, rows, line)
-        return rows.used * readings + logsumexp(terms, axis=0)
-    return rows.used * (readings + given)
+        return rows.used * readings + logsumexp(terms, axis=0), None
+    return rows.used * (readings + given), None
 
 
 def by_class(

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.distributions import Distribution
+from numpyro.distributions import Distribution, Gamma, InverseGamma
 
 from mismeasure.models.laws import Numbers
 from mismeasure.models.structure import Slot, Values
@@ -48,28 +48,34 @@ class _ByName:
         return value.kind.tree_unflatten(value.rest, children)
 
 
-@jax.tree_util.register_pytree_node_class
+class HoldsDistribution:
+    """For a dataclass whose field `held` is given a NumPyro distribution, or None for flat."""
+
+    held: Any
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "held", _ByName.wrap(self.held))
+
+    @property
+    def distribution(self) -> Any:
+        return _ByName.unwrap(self.held)
+
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Prior:
+class Prior(HoldsDistribution):
     """A density on a quantity of some of a slot's parameters, each on its own."""
 
-    slot: Slot
-    indices: tuple[int, ...]
-    distribution: Any = None  # NumPyro's, or None for flat
-    quantity: Quantity = "itself"
+    slot: Slot = static_field()
+    indices: tuple[int, ...] = static_field()
+    held: Any = None
+    quantity: Quantity = static_field(default="itself")
     # Default priors put an intercept at the covariates' means: the quantity is centring @ slot.
     centring: Array | None = None
 
-    def tree_flatten(self) -> tuple[Any, Any]:
-        numbers = _ByName.wrap(self.distribution), self.centring
-        return numbers, (self.slot, self.indices, self.quantity)
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, numbers: Any) -> "Prior":
-        slot, indices, quantity = static
-        return cls(slot, indices, _ByName.unwrap(numbers[0]), quantity, numbers[1])
-
-    def log_density(self, values: Values, per_location: Array | float = 1.0) -> Array:
+    def log_density(
+        self, values: Values, per_location: Array | float = 1.0, normalised: bool = False
+    ) -> Array:
         """On the parameters themselves, so with the Jacobian of the quantity.
 
         Default priors on coefficients describe the location, whatever the scale of η.
@@ -84,8 +90,21 @@ class Prior:
             value, log_jacobian = value**2, jnp.log(2 * value)
         elif self.quantity == "exp":
             value, log_jacobian = jnp.exp(value), value
-        density = 0 * value if self.distribution is None else self.distribution.log_prob(value)
-        return jnp.sum(density + log_jacobian)
+        if normalised and self.distribution is not None:
+            return jnp.sum(self.distribution.log_prob(value) + log_jacobian)
+        return jnp.sum(log_kernel(self.distribution, value) + log_jacobian)
+
+
+def log_kernel(distribution: Any, value: Array) -> Array:
+    """The log-density up to a constant. None is flat.
+
+    XLA works the gammas' constant out again for every draw, at a fifth of a linear fit's cost.
+    """
+    if type(distribution) is Gamma:
+        return (distribution.concentration - 1) * jnp.log(value) - distribution.rate * value
+    if type(distribution) is InverseGamma:
+        return -(distribution.concentration + 1) * jnp.log(value) - distribution.rate / value
+    return jnp.zeros_like(value) if distribution is None else distribution.log_prob(value)
 
 
 class Kind(enum.Enum):

@@ -65,16 +65,27 @@ def find_peak(log_integrand: Callable[[Array], Array], steps: int, rows: int) ->
     return jax.lax.fori_loop(0, steps, step, (jnp.zeros(rows), jnp.ones(rows)))
 
 
-def log_logistic_normal(mean: Array, spread: Array, order: int) -> Array:
-    """log E logistic(mean + spread·ε), with one exp and one log a row, whatever the order."""
+def logistic_normal(mean: Array, spread: Array, order: int) -> tuple[Array, Array]:
+    """E logistic(mean + spread·ε) as exp(excess)·factor, with one exp a row at any odd order.
+
+    The factor is above exp(−152), so a product of four cannot underflow.
+    """
     nodes, weights = nodes_and_weights(order)
     # Far enough down the curve is exponential, so the excess comes off the log exactly.
     excess = jnp.minimum(mean + 150, 0)
     odds_against = jnp.exp(excess - mean)
 
-    def term(node: Any, weight: Any) -> Array:
-        return weight / (1 + odds_against * jnp.exp(jnp.minimum(node * spread, 80)))
+    def pair(node: Any, weight: Any) -> Array:
+        """The terms at ±node, over their common denominator."""
+        growth = jnp.exp(jnp.minimum(node * jnp.abs(spread), 80))
+        both = growth + 1 / growth
+        return weight * (2 + odds_against * both) / (1 + odds_against * (both + odds_against))
 
-    if len(nodes) < 16:  # written out, the sum fuses into a single pass over the rows
-        return excess + jnp.log(sum(map(term, nodes, weights)))
-    return excess + jnp.log(term(nodes[:, None], weights[:, None]).sum(axis=0))
+    middle = len(nodes) // 2
+    centre, outer = (
+        weights[middle] / (1 + odds_against),
+        (nodes[middle + 1 :], weights[middle + 1 :]),
+    )
+    if middle < 8:  # written out, the sum fuses into a single pass over the rows
+        return excess, sum(map(pair, *outer), centre)
+    return excess, centre + pair(*(each[:, None] for each in outer)).sum(axis=0)

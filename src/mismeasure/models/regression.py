@@ -84,10 +84,10 @@ class Regression(Model):
         return log_likelihood + self.log_prior(values, data) + log_jacobian
 
     def log_likelihood(self, values: Values, data: Data) -> Array:
-        rows = likelihood.row_log_likelihood(
+        total = likelihood.log_likelihood(
             self.structure, self.rule, values, data.rows, self.with_outcome
         )
-        return rows.sum() + likelihood.error_log_likelihood(values, data.evidence)
+        return total + likelihood.error_log_likelihood(values, data.evidence)
 
     def log_prior(self, values: Values, data: Data) -> Array:
         per_location = self.structure.family.per_location(likelihood.scale_of(values))

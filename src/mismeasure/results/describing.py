@@ -153,7 +153,9 @@ def prior_densities(problem: Problem, priors: Priors) -> dict[str, Callable[[np.
 
         def on_grid(grid: np.ndarray) -> np.ndarray:
             with jax.enable_x64(True):
-                logs = jax.vmap(lambda value: alone.log_density({prior.slot: value[None]}))(grid)
+                logs = jax.vmap(
+                    lambda value: alone.log_density({prior.slot: value[None]}, normalised=True)
+                )(grid)
             inside = (grid > limits.lower[index]) & (grid < limits.upper[index])
             return np.where(inside, np.exp(np.asarray(logs)), 0)
 

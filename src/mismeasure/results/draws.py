@@ -66,6 +66,7 @@ class Draws:
         count, vectors = len(rows.used), self.flat()
         length = min(padded_length(count), ROWS_AT_ONCE)
         padded = vectors[np.minimum(np.arange(padded_length(len(vectors))), len(vectors) - 1)]
+        call = batched(_over_draws, function, structure, width=1, alone=True)
         for first in range(0, count, length):
             index = np.minimum(np.arange(first, first + length), count - 1)
             stretch = jax.tree.map(lambda array, i=index: array[..., i], rows._replace(curves=None))
@@ -75,8 +76,8 @@ class Draws:
                 stretch._replace(curves=rows.curves),
                 keys_for(seed, [first])[0],
             )
-            found = batched(_over_draws, function, structure, width=1)(*repeat(arguments, 1))
-            yield np.asarray(found)[0, : len(vectors), ..., : count - first]
+            found = call(*repeat(arguments, 1))
+            yield found[0, : len(vectors), ..., : count - first]
 
     def over_rows(
         self, function: tuple, structure: Structure, rows: Rows, seed: int = 0

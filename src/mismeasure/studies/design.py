@@ -15,12 +15,11 @@ import pandas as pd
 
 from mismeasure.analysis import Analysis, Outcome
 from mismeasure.custom import Model, probe, sample_batch
-from mismeasure.engine.batching import ONE_AT_A_TIME, concatenate, keys_for, take, to_host
+from mismeasure.engine.batching import ONE_AT_A_TIME, concatenate, keys_for, on_cpu, take, to_host
 from mismeasure.engine.diagnostics import STATISTICS
 from mismeasure.errors import InputError
 from mismeasure.inputs.table import Table
 
-SIMULATED_TOGETHER = 32
 RESERVED = (
     *("analysis", "replicate", "parameter", "truth", "status", *STATISTICS),
     *("measure", "value", "n_used", "n_failed"),
@@ -88,13 +87,14 @@ def simulate_replicates(
     It runs on whole blocks with fixed edges, so that not even its rounding depends on the range
     asked for, and without `jit`, so that a new scenario compiles nothing.
     """
-    first, blocks = start - start % SIMULATED_TOGETHER, []
-    for edge in range(first, stop, SIMULATED_TOGETHER):
-        keys = keys_for(f"{seed}/{identify(scenario)}", range(edge, edge + SIMULATED_TOGETHER))
+    together = 32 if on_cpu() else 1024
+    first, blocks = start - start % together, []
+    for edge in range(first, stop, together):
+        keys = keys_for(f"{seed}/{identify(scenario)}", range(edge, edge + together))
         with ONE_AT_A_TIME, jax.enable_x64(True):
             try:
                 block = jax.vmap(lambda key: simulate(key, **scenario))(
-                    jax.random.wrap_key_data(jnp.asarray(keys))
+                    jax.random.wrap_key_data(jnp.asarray(keys), impl="threefry2x32")
                 )
             except (TypeError, IndexError) as error:
                 raise InputError(

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from mismeasure.models.coordinates import Anchor, restrict
-from mismeasure.models.priors import Kind, Limits, static_field
+from mismeasure.models.priors import HoldsDistribution, Kind, Limits, log_kernel, static_field
 
 Link = Literal["identity", "log", "logit"]
 _GRID = np.sinh(np.linspace(-9, 9, 2001))  # fine near its centre, and thousands of units wide
@@ -17,11 +17,11 @@ _GRID = np.sinh(np.linspace(-9, 9, 2001))  # fine near its centre, and thousands
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Density:
+class Density(HoldsDistribution):
     """A NumPyro distribution on each of some parameters, or on their squares. None is flat."""
 
     indices: tuple[int, ...] = static_field()
-    distribution: Any = None
+    held: Any = None
     squared: bool = static_field(default=False)
 
     def log_density(self, linked: Array, link: Link) -> Array:
@@ -32,9 +32,7 @@ class Density:
             value = jnp.exp(log_jacobian)
         elif link == "logit":
             value, log_jacobian = jax.nn.sigmoid(linked), linked - 2 * jax.nn.softplus(linked)
-        return log_jacobian + (
-            0 if self.distribution is None else self.distribution.log_prob(value)
-        )
+        return log_jacobian + log_kernel(self.distribution, value)
 
 
 @jax.tree_util.register_dataclass
