@@ -63,7 +63,7 @@ class Served(Exception):
     """The call got past every refusal, and its first program could be traced."""
 
 
-def trace_only(function, static, structure, shapes, light):
+def trace_only(function, static, structure, shapes, *_):
     leaves = [jax.ShapeDtypeStruct(shape[1:], dtype) for shape, dtype in shapes]
     jax.eval_shape(lambda leaves: function(*static, *jax.tree.unflatten(structure, leaves)), leaves)
     raise Served
@@ -77,7 +77,7 @@ def test_what_works_with_what(term, column, cell, monkeypatch):
     monkeypatch.setattr(
         batching,
         "_program",
-        lambda *key: (batching.threading.Lock(), lambda: trace_only(*key[:-1])),
+        lambda *key: (batching.threading.Lock(), lambda: trace_only(*key)),
     )
     arguments = {"sampler": "gibbs"} if column == "gibbs" else {"method": column}
     with pytest.raises(Served if cell == "yes" else mm.InputError):

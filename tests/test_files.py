@@ -1,24 +1,31 @@
 """Files as people save them give the clean file's arrays, or a message."""
 
+import functools
+from pathlib import Path
+
 import jax
 import numpy as np
 import pandas as pd
+import pyreadstat
 import pytest
-from helpers import linear_data, pose
+from helpers import pose
 from hypothesis import given
 from hypothesis import strategies as st
 
 import mismeasure as mm
 from mismeasure.inputs import cells
 from mismeasure.inputs.table import Table
+from mismeasure.trajectories import KineticsAnalysis
 
-FORMULA = "sick ~ me(w, reference=x) + z + région"
-CLEAN = (
-    linear_data(n=40, m=12)
-    .round(4)[["case", "w", "x", "z", "site"]]
-    .rename(columns={"site": "région", "case": "sick"})
+# Simulated. pandas cannot write its twins, which were saved by xlwt and by R's haven.
+FILES = Path(__file__).parent / "files"
+CLEAN = pd.read_csv(
+    FILES / "clean.csv",
+    dtype={"id": str},
+    parse_dates=["date"],
+    keep_default_na=False,
+    na_values="",
 )
-CLEAN["région"] = CLEAN["région"].map({"a": "Île", "b": "None", "c": "Sud, Est"})
 TEXT = CLEAN.to_csv(index=False)
 
 
@@ -26,49 +33,90 @@ def csv(frame=CLEAN, **options):
     return frame.to_csv(index=False, **options).encode()
 
 
+def spelled(no, yes):
+    return csv(CLEAN.assign(**{name: np.where(CLEAN[name], yes, no) for name in ("sick", "jab")}))
+
+
+def labelled_stata(path):
+    labels = {"sick": {0: "Well", 1: "Ill"}, "jab": {0: "Never", 1: "Vaccinated"}}
+    CLEAN.to_stata(path, version=118, value_labels=labels, convert_dates={"date": "td"})
+
+
 FORMS = {
-    "plain": csv(),
-    "tabs": csv(sep="\t"),
-    "decimal commas": csv(sep=";", decimal=","),
-    "quoted decimal commas": csv(decimal=","),
-    "all quoted": csv(quoting=1),
-    "byte order mark": TEXT.encode("utf-8-sig"),
-    "Windows-1252": TEXT.replace("\n", "\r\n").encode("cp1252"),
-    "UTF-16": CLEAN.to_csv(index=False, sep="\t").encode("utf-16"),
-    "old Mac": TEXT.replace("\n", "\r").encode(),
-    "titles": b'The "sick" study of w and z\n\nExported, 2024,,,,,,\n' + csv(),
-    "empty rows": TEXT.replace("\n", "\n\n,,,,\n", 3).encode() + b"\n\n",
-    "NA": csv(na_rep="NA"),
-    "dots": csv(na_rep="."),
-    "yes and no": csv(CLEAN.assign(sick=CLEAN.sick.map({1: "Yes", 0: "no"}))),
-    "TRUE and FALSE": csv(CLEAN.assign(sick=CLEAN.sick.map({1: "TRUE", 0: "FALSE"}))),
-    "untidy headers": csv(CLEAN.rename(columns=lambda name: f" {name.upper()} ")),
+    "plain.csv": csv(),
+    "tabs.tsv": csv(sep="\t"),
+    "decimal commas.csv": csv(sep=";", decimal=","),
+    "quoted decimal commas.csv": csv(decimal=","),
+    "all quoted.csv": csv(quoting=1),
+    "byte order mark.csv": TEXT.encode("utf-8-sig"),
+    "Windows-1252.csv": TEXT.replace("\n", "\r\n").encode("cp1252"),
+    "UTF-16.txt": CLEAN.to_csv(index=False, sep="\t").encode("utf-16"),
+    "old Mac.csv": TEXT.replace("\n", "\r").encode(),
+    "titles.csv": b'The "sick" study of w and load\n\nExported, 2024,,,,,,\n' + csv(),
+    "empty rows.csv": TEXT.replace("\n", "\n\n,,,,\n", 3).encode() + b"\n\n",
+    "NA.csv": csv(na_rep="NA"),
+    "dots.csv": csv(na_rep="."),
+    "yes and no.csv": spelled("no", "yes"),
+    "TRUE and FALSE.csv": spelled("FALSE", "TRUE"),
+    "untidy headers.csv": csv(CLEAN.rename(columns=lambda name: f" {name.upper()} ")),
+    "titles.xlsx": lambda path: CLEAN.to_excel(path, index=False, startrow=2, startcol=1),
+    "old.xls": (FILES / "clean.xls").read_bytes(),
+    "plain.parquet": CLEAN.to_parquet,
+    "plain.dta": lambda path: CLEAN.to_stata(path, version=118),
+    "labelled.dta": labelled_stata,
+    "plain.sas7bdat": (FILES / "clean.sas7bdat").read_bytes(),
+    "transport.XPT": (FILES / "clean.xpt").read_bytes(),
 }
 
 
-def assert_reads_as_clean(path):
-    ours, clean = pose(FORMULA, path), pose(FORMULA, CLEAN)
-    assert ours.parameters() == clean.parameters()
-    jax.tree.map(np.testing.assert_array_equal, ours.whole, clean.whole)
+def as_regression(data):
+    problem = pose("sick ~ me(w, reference=x) + z + region", data)
+    return problem.parameters(), problem.whole
 
 
+def as_trajectories(data, time):
+    call = {"value": "load", "subject": "id", "lod": 0.5, "scale": "raw", "covariates": "~ jab"}
+    analysis = KineticsAnalysis.of(time=time, **call)
+    problem = analysis.pose(Table(data, analysis.columns))
+    return problem.labels.tolist(), jax.tree.leaves(problem.batches())
+
+
+READERS = {
+    "fit": as_regression,
+    "kinetics": functools.partial(as_trajectories, time="day"),
+    "kinetics by date": functools.partial(as_trajectories, time="date"),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
 @pytest.mark.parametrize("form", FORMS)
-def test_text_files(form, tmp_path):
-    (tmp_path / "data.csv").write_bytes(FORMS[form])
-    assert_reads_as_clean(tmp_path / "data.csv")
+def test_every_form_gives_the_clean_names_and_numbers(form, reader, tmp_path):
+    path, content = tmp_path / form, FORMS[form]
+    content(path) if callable(content) else path.write_bytes(content)
+    (names, numbers), (clean_names, clean_numbers) = map(READERS[reader], (str(path), CLEAN))
+    assert names == clean_names
+    jax.tree.map(np.testing.assert_array_equal, numbers, clean_numbers)
 
 
-@pytest.mark.parametrize(
-    ("suffix", "write"),
-    [
-        (".xlsx", lambda path: CLEAN.to_excel(path, index=False, startrow=2, startcol=1)),
-        (".parquet", CLEAN.to_parquet),
-        (".dta", lambda path: CLEAN.to_stata(path, version=118)),
-    ],
-)
-def test_binary_files(suffix, write, tmp_path):
-    write(tmp_path / f"data{suffix}")
-    assert_reads_as_clean(str(tmp_path / f"data{suffix}"))
+def test_a_transport_file_keeps_its_zeros_and_its_last_rows(tmp_path):
+    frame = pd.DataFrame({"dose": np.arange(6.0), "remark": ["sixteen letters.", *[""] * 5]})
+    pyreadstat.write_xport(frame, tmp_path / "data.xpt", file_format_version=5)
+    assert Table(tmp_path / "data.xpt", ["dose"]).numbers("dose").tolist() == [0, 1, 2, 3, 4, 5]
+
+
+def test_one_stata_label_among_numbers_makes_no_factor(tmp_path):
+    ages = CLEAN.assign(age=[*range(30, 65), 99])
+    ages.to_stata(tmp_path / "data.dta", version=118, value_labels={"age": {99: "Refused"}})
+    with pytest.raises(mm.InputError, match="'Refused' in row 36"):
+        pose("w ~ age", tmp_path / "data.dta")
+
+
+@pytest.mark.parametrize("suffix", ["xlsx", "xls", "parquet", "dta", "sas7bdat", "xpt"])
+@pytest.mark.parametrize("content", [b"", b"y,dose\n1,2\n" * 40], ids=["empty", "text"])
+def test_a_file_that_is_not_what_its_ending_says_is_named(suffix, content, tmp_path):
+    (tmp_path / f"data.{suffix}").write_bytes(content)
+    with pytest.raises(mm.InputError, match=f"Cannot read .*data.{suffix}"):
+        pose("y ~ dose", tmp_path / f"data.{suffix}")
 
 
 @pytest.mark.parametrize(

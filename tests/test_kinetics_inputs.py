@@ -120,36 +120,6 @@ def test_limits_by_row_and_the_baseline():
         pose(with_cell(None, "limit", data=limits), lod="limit")
 
 
-def _titled(data, path):
-    path.write_text(f"Lab export\n\n{data.to_csv(index=False)}\n,,,\n", encoding="utf-8")
-
-
-FORMS = {
-    "a.csv": lambda data, path: data.to_csv(path, index=False),
-    "a.tsv": lambda data, path: data.to_csv(path, index=False, sep="\t"),
-    "commas.csv": lambda data, path: data.to_csv(path, index=False, sep=";", decimal=","),
-    "bom.csv": lambda data, path: data.to_csv(path, index=False, encoding="utf-8-sig"),
-    "windows.csv": lambda data, path: data.to_csv(path, index=False, encoding="cp1252"),
-    "wide.txt": lambda data, path: data.to_csv(path, index=False, sep="\t", encoding="utf-16"),
-    "titled.csv": _titled,
-    "headers.csv": lambda data, path: data.rename(columns=lambda name: f" {name.upper()} ").to_csv(
-        path, index=False
-    ),
-    "a.xlsx": lambda data, path: data.to_excel(path, index=False, startrow=2),
-    "a.parquet": lambda data, path: data.to_parquet(path),
-    "a.dta": lambda data, path: data.to_stata(path, write_index=False, version=118),
-}
-
-
-@pytest.mark.parametrize("name", FORMS)
-@pytest.mark.parametrize("day", [CLEAN["day"], DATES], ids=["numbers", "dates"])
-def test_every_form_of_file_gives_the_clean_result(name, day, tmp_path):
-    FORMS[name](CLEAN.assign(day=day), tmp_path / name)
-    problem = pose(tmp_path / name, covariates="~ jab")
-    assert_same(problem, pose(covariates="~ jab"))
-    assert problem.labels.tolist() == ["007", "7", "é"]
-
-
 def test_a_marked_cell_with_a_decimal_comma(tmp_path):
     text = CLEAN.to_csv(index=False, sep=";", decimal=",").replace(";0,5;", ";<0,5;")
     (tmp_path / "a.csv").write_text(text, encoding="utf-8")

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import integrate, stats
+from scipy import integrate, special, stats
 
 import mismeasure as mm
 from mismeasure.models.families import FAMILIES
+from mismeasure.models.laws import log_ndtr
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -80,6 +81,19 @@ def value_and_slope(name, lower, upper, entry=None):
 )
 def test_tails_are_exact_in_value_and_gradient(row, value, slope):
     np.testing.assert_allclose(value_and_slope(*row), [value, slope], atol=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [(np.float64, 1e-11), (np.float32, 1e-4)])
+def test_the_normal_log_cdf_and_its_slope_match_scipy(dtype, rtol):
+    z = np.concatenate([-np.geomspace(1e6, 41), np.linspace(-40, 12, 521)]).astype(dtype)
+    value, slope = jax.vmap(jax.value_and_grad(log_ndtr))(z)
+    exact = z.astype(float)
+    np.testing.assert_allclose(value, special.log_ndtr(exact), rtol=rtol)
+    np.testing.assert_allclose(
+        slope, (2 / np.pi) ** 0.5 / special.erfcx(-exact / 2**0.5), rtol=rtol
+    )
+    assert np.isfinite(jax.vmap(jax.grad(jax.grad(log_ndtr)))(z)).all()
+    assert log_ndtr(np.array([-np.inf, np.inf])).tolist() == [-np.inf, 0]
 
 
 @each_family

@@ -1,6 +1,6 @@
 """`python -m mismeasure` is the `mismeasure` command."""
 
-from mismeasure.cli import main
+from mismeasure.cli import run
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(run())

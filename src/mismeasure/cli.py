@@ -1,6 +1,7 @@
 """The `mismeasure` command: arguments in, tables out. Nothing heavy is imported before it runs."""
 
 import argparse
+import gc
 import json
 import os
 import sys
@@ -18,6 +19,18 @@ if TYPE_CHECKING:
     from mismeasure.results.fit import Fit
 
 BAD_INPUT, NOT_CONVERGED, INTERRUPTED = 2, 3, 130
+
+
+def run() -> int:
+    """`main`, for a process that does nothing else."""
+    # Importing and tracing make millions of objects that live on, which the collector would keep
+    # looking through, and once more at exit. That is a fifth of a short fit's time.
+    gc.set_threshold(200_000, 20)
+    os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+    try:
+        return main()
+    finally:
+        gc.freeze()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -81,6 +94,11 @@ def _parser() -> argparse.ArgumentParser:
         "--centre",
         action=argparse.BooleanOptionalAction,
         help="count time from each subject's highest reading (the default)",
+    )
+    kinetics.add_argument(
+        "--censor",
+        action=argparse.BooleanOptionalAction,
+        help="--no-censor takes non-detects for readings at the limit, which is biased",
     )
     _add_fitting_arguments(kinetics, "auto (default), gibbs or nuts")
 

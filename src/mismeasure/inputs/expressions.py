@@ -135,12 +135,12 @@ class Expression:
 
     def spelled(self, table: Table) -> np.ndarray:
         """As `numbers`, but a column may also spell 1 and 0 as yes and no, or true and false."""
-        words = table.spelled(self.column, cells.YES_NO) if self.column else None
+        words = table.yes_or_no(self.column) if self.column else None
         return self.numbers(table) if words is None else words
 
     def flags(self, table: Table, role: str) -> np.ndarray:
         """1, 0 or NaN on each row."""
-        if self.column and table.spelled(self.column, cells.YES_NO) is None:
+        if self.column and table.yes_or_no(self.column) is None:
             text = table.values(self.column)
             if text.dtype != float and not set(text.dropna()) <= {0, 1}:
                 words = [str(word) for word in text.value_counts().index]

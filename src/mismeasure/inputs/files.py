@@ -3,12 +3,13 @@
 import csv
 import io
 import re
-import zipfile
+import struct
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 import charset_normalizer
 import pandas as pd
+from python_calamine import CalamineError
 
 from mismeasure.errors import InputError
 
@@ -29,7 +30,7 @@ def read_file(path: Path, wanted: Collection[str]) -> pd.DataFrame:
         raise
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (ValueError, ImportError, csv.Error, zipfile.BadZipFile) as error:
+    except (ValueError, csv.Error, struct.error, CalamineError) as error:
         raise InputError(f"Cannot read {path}: {str(error).strip()}") from error
 
 
@@ -70,7 +71,8 @@ def _read_text(path: Path, wanted: Collection[str]) -> pd.DataFrame:
 
 def _read_workbook(path: Path, wanted: Collection[str]) -> pd.DataFrame:
     found = {}
-    for name, sheet in pd.read_excel(path, None, header=None, keep_default_na=False).items():
+    sheets = pd.read_excel(path, None, header=None, keep_default_na=False, engine="calamine")
+    for name, sheet in sheets.items():
         if not sheet.empty:
             header = _header_row(sheet.head(MOST_TITLE_ROWS).to_numpy().tolist(), wanted)
             found[name] = _below_header(sheet.iloc[header:], header, "row")
@@ -94,6 +96,33 @@ def _below_header(grid: pd.DataFrame, rows_above: int, unit: str) -> pd.DataFram
     return cells[filled]
 
 
+def _read_sas(path: Path) -> pd.DataFrame:
+    """By ReadStat: pandas reads a transport file's zeros as 5e-79, and can lose its last rows."""
+    import pyreadstat
+
+    try:
+        if path.suffix.lower() == ".xpt":  # which does not record its encoding
+            return pyreadstat.read_xport(path, encoding="WINDOWS-1252")[0]
+        return pyreadstat.read_sas7bdat(path)[0]
+    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError) as error:
+        raise ValueError(error) from error
+
+
+def _read_stata(path: Path) -> pd.DataFrame:
+    """Value labels become categories, and those of 0 and 1 are also kept as words for them."""
+    frame, codes = pd.read_stata(path), pd.read_stata(path, convert_categoricals=False)
+    words = {}
+    for name, column in frame.select_dtypes("category").items():
+        if codes[name].dropna().isin([0, 1]).all():
+            labels = column.dropna().astype(str).str.strip().str.lower()
+            words[name] = dict(zip(labels, codes[name].dropna(), strict=True))
+        elif not all(isinstance(label, str) for label in column.cat.categories):
+            # Ages with one label, for "refused", are not categories.
+            frame[name] = column.astype(object)
+    frame.attrs["binary_words"] = words
+    return frame
+
+
 def _typed(read: Callable[[Path], pd.DataFrame]) -> Callable[..., pd.DataFrame]:
     def reader(path: Path, wanted: Collection[str]) -> pd.DataFrame:
         frame = read(path)
@@ -103,10 +132,8 @@ def _typed(read: Callable[[Path], pd.DataFrame]) -> Callable[..., pd.DataFrame]:
 
 
 _READERS: dict[str, Callable[..., pd.DataFrame]] = {
-    **dict.fromkeys([".xlsx", ".xlsm", ".xls", ".ods"], _read_workbook),
+    **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], _read_workbook),
     **dict.fromkeys([".parquet", ".pq"], _typed(pd.read_parquet)),
-    **dict.fromkeys(
-        [".sas7bdat", ".xpt"], _typed(lambda path: pd.read_sas(path, encoding="cp1252"))
-    ),
-    ".dta": _typed(pd.read_stata),
+    **dict.fromkeys([".sas7bdat", ".xpt"], _typed(_read_sas)),
+    ".dta": _typed(_read_stata),
 }

@@ -17,6 +17,7 @@ from formulaic.parser.types import Term as FormulaicTerm
 
 from mismeasure.errors import InputError
 from mismeasure.inputs.expressions import Column, Expression, called, parse
+from mismeasure.inputs.table import Table
 from mismeasure.models.structure import ErrorType
 
 
@@ -89,6 +90,10 @@ class Formula:
             name for part in [*self.outcome.parts.values(), *self.offsets] for name in part.columns
         ]
         return list(dict.fromkeys([*own, *self.reading_columns, *self.covariates]))
+
+    def offset(self, table: Table) -> Any:
+        """Each row's offset, or None if there is none."""
+        return sum(each.numbers(table) for each in self.offsets) if self.offsets else None
 
 
 def parse_formula(text: str, exposure: str | None = None) -> Formula:

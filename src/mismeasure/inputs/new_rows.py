@@ -52,7 +52,7 @@ def read_new_rows(
         },
         index=pd.RangeIndex(len(table)),
     )
-    offset = sum(each.numbers(table) for each in formula.offsets) if formula.offsets else None
+    offset = formula.offset(table)
     measured, binary, known = [], None, []
     if given == "truth":
         known = [table.numbers_or_truth(name) for name in formula.latent_names]

@@ -63,7 +63,7 @@ def build_problem(
     parts = _Parts(
         response=read_response(formula.outcome, table, chosen),
         covariates=read_covariates(table, formula.covariates, formula.factors.values()),
-        offset=sum(each.numbers(table) for each in formula.offsets) if formula.offsets else None,
+        offset=formula.offset(table),
         measured=[read_measured(term, table) for term in formula.measured],
         binary=read_binary(formula.binary, table) if formula.binary else None,
     )

@@ -48,6 +48,7 @@ class Table:
         self.index, self.all_text = frame.index, frame.attrs.get("all_text", False)
         if not len(frame):
             raise InputError("The data have no rows.")
+        self._binary_words = frame.attrs.get("binary_words", {})
         self._texts: dict[str, pd.Series] = {}
         self.faults: dict[int, str] = {}
         self.faulty = np.zeros(len(frame), bool)
@@ -138,8 +139,14 @@ class Table:
             return None
         return text.map(words).to_numpy(float, na_value=np.nan)
 
+    def yes_or_no(self, name: str) -> np.ndarray | None:
+        """The column as 1 and 0, if it spells them in the usual words or in the file's own."""
+        return self.spelled(
+            name, self._binary_words.get(self.columns[name].name, {}) | cells.YES_NO
+        )
+
     def numbers_or_truth(self, name: str) -> np.ndarray:
-        spelled = self.spelled(name, cells.YES_NO)
+        spelled = self.yes_or_no(name)
         return self.numbers(name) if spelled is None else spelled
 
     def values(self, name: str, as_factor: bool = False) -> pd.Series:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import log_ndtr
 
 from mismeasure.models import likelihood, quadrature
+from mismeasure.models.laws import log_ndtr
 from mismeasure.models.likelihood import Belief, Line
 from mismeasure.models.quadrature import Rule
 from mismeasure.models.structure import Rows, Structure, Values, design_at, true_value
@@ -97,8 +97,7 @@ def draw_truth(
     if len(structure.terms) == 1:
         return [line.centre + line.reach * drawn], binary
 
-    slopes = [likelihood.slope_of(structure, values, rows, j) for j in range(len(belief.mean))]
-    with_eta = [sum(map(jnp.multiply, slopes, row)) for row in belief.covariance]
+    with_eta = likelihood.covariances_with_predictor(structure, values, rows, belief)
     belief = _after_seeing(belief, with_eta, line.spread**2, line.spread * drawn)
     if structure.has_limit:
         j = likelihood.limited_term(structure)
@@ -110,7 +109,7 @@ def draw_truth(
         belief = _after_seeing(
             belief, [below * row[j] for row in belief.covariance], variance, surprise
         )
-    for j, normal in enumerate(jax.random.normal(next(keys), (len(slopes), len(rows.used)))):
+    for j, normal in enumerate(jax.random.normal(next(keys), (len(with_eta), len(rows.used)))):
         variance = belief.covariance[j][j]
         link = [row[j] for row in belief.covariance]
         belief = _after_seeing(belief, link, variance, likelihood.safe_sqrt(variance) * normal)

@@ -3,6 +3,7 @@
 Tails are written out, not clipped, so that values and gradients hold far beyond the data.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -10,9 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import gammaln, log_ndtr, logit, ndtri
+from jax.scipy.special import gammaln, logit, ndtri
 
 Numbers: TypeAlias = Any  # an array: NumPy's as it is read from a table, JAX's in compiled code
+_FAR_TAIL = {4: -8.0, 8: -25.0}  # by bytes in a float: short of where erfc squared underflows
 
 
 class Law(NamedTuple):
@@ -49,6 +51,35 @@ def log_logistic(x: Array) -> Array:
 log_logistic.defjvps(lambda tangent, _, x: tangent * jax.nn.sigmoid(-x))
 
 
+@jax.custom_jvp
+def log_ndtr(z: Array) -> Array:
+    """log Φ(z), from one erfc and one log. JAX's takes three times as long."""
+    edge = _FAR_TAIL[jnp.result_type(z, 0.0).itemsize]
+    tail, far = jax.lax.erfc(jnp.abs(z) * math.sqrt(0.5)) / 2, jnp.minimum(z, edge)
+    within = jnp.where(z < edge, _mills_ratio(far) / math.sqrt(2 * math.pi), tail)
+    logged = jnp.log(jnp.where(z > 0, 1 - tail, within)) - jnp.where(z < edge, far**2 / 2, 0)
+    # Where 1 − tail would lose the tail's digits, log(1 − tail) is a short series.
+    return jnp.where(z > 3, -_polynomial([0, 1, 1 / 2, 1 / 3, 1 / 4, 1 / 5], tail), logged)
+
+
+def _mills_ratio(z: Array) -> Array:
+    """Φ(z) / φ(z) far below zero, by its asymptotic series."""
+    return _polynomial([1, -1, 3, -15, 105, -945], z**-2) / -z
+
+
+def _polynomial(coefficients: list[float], at: Array) -> Any:
+    return functools.reduce(lambda total, each: total * at + each, reversed(coefficients))
+
+
+@log_ndtr.defjvp
+def _log_ndtr_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    [z], [tangent] = primals, tangents
+    edge = _FAR_TAIL[jnp.result_type(z, 0.0).itemsize]
+    near = jnp.maximum(z, edge)
+    slope = jnp.exp(-(near**2) / 2) * math.sqrt(2 / math.pi) / jax.lax.erfc(-near * math.sqrt(0.5))
+    return log_ndtr(z), tangent * jnp.where(z < edge, 1 / _mills_ratio(jnp.minimum(z, edge)), slope)
+
+
 def _extreme_log_cdf(z: Array) -> Array:
     # Below −36, 1 − exp(−eᶻ) is eᶻ to the last digit; above 7 it is 1.
     return jnp.where(z < -36, z, log1mexp(-jnp.exp(jnp.clip(z, -37, 7))))
@@ -63,7 +94,7 @@ NORMAL = Law(
     mgf=lambda sigma: jnp.exp(sigma**2 / 2),
 )
 LOGISTIC = Law(
-    log_pdf=lambda z: 2 * log_logistic(z) - z,
+    log_pdf=lambda z: z + 2 * log_logistic(-z),  # which shares its log with log_sf
     log_cdf=log_logistic,
     log_sf=lambda z: log_logistic(-z),
     quantile=logit,

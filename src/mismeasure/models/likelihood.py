@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import log_ndtr, logsumexp
+from jax.scipy.special import logsumexp
 
 from mismeasure.models import quadrature
 from mismeasure.models.families import Binomial
+from mismeasure.models.laws import log_ndtr
 from mismeasure.models.quadrature import Rule
 from mismeasure.models.structure import (
     ACCURACY,
@@ -162,11 +163,19 @@ def line_through(structure: Structure, values: Values, rows: Rows, belief: Belie
     if len(slopes) == 1:
         reach = safe_sqrt(belief.covariance[0][0])
         return Line(eta, slopes[0] * reach, belief.mean[0], reach)
-    with_eta = [sum(map(jnp.multiply, slopes, row)) for row in belief.covariance]
+    with_eta = covariances_with_predictor(structure, values, rows, belief)
     spread = safe_sqrt(jnp.asarray(sum(map(jnp.multiply, slopes, with_eta))))
     j = limited_term(structure)
     reach = with_eta[j] / jnp.where(spread > 0, spread, 1)
     return Line(eta, spread, belief.mean[j], reach, belief.covariance[j][j] - reach**2)
+
+
+def covariances_with_predictor(
+    structure: Structure, values: Values, rows: Rows, belief: Belief
+) -> list[Any]:
+    """Each true value's covariance with η."""
+    slopes = [slope_of(structure, values, rows, j) for j in range(len(structure.terms))]
+    return [sum(map(jnp.multiply, slopes, row)) for row in belief.covariance]
 
 
 def line_of_limit(structure: Structure, belief: Belief) -> Line:

@@ -12,11 +12,18 @@ from matplotlib.figure import Figure
 MOST_PANELS = 24
 
 
-class _ShownInNotebooks(Figure):
+class _Showable(Figure):
     def _repr_png_(self) -> bytes:
         buffer = io.BytesIO()
         self.savefig(buffer, format="png")
         return buffer.getvalue()
+
+    def show(self, warn: bool = True) -> None:
+        """In a window, through pyplot, which knows nothing of the figure until now."""
+        from matplotlib import pyplot
+
+        pyplot.figure(FigureClass=lambda *_, **__: self)  # type: ignore[arg-type]
+        pyplot.show()
 
 
 def plain(text: object) -> str:
@@ -30,7 +37,7 @@ def panels(
     """A figure and a flat list of `count` axes."""
     columns = min(columns, count)
     rows = math.ceil(count / columns)
-    figure = _ShownInNotebooks(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    figure = _Showable(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     axes = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
     for axis in axes:
         axis.spines[["top", "right"]].set_visible(False)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import log_ndtr
 from jax.typing import ArrayLike
+
+from mismeasure.models.laws import log_ndtr
 
 
 class Assay(NamedTuple):
