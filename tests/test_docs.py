@@ -63,7 +63,8 @@ class Served(Exception):
     """The call got past every refusal, and its first program could be traced."""
 
 
-def trace_only(function, static, structure, shapes, *_):
+def trace_only(signature):
+    function, static, structure, shapes, *_ = signature
     leaves = [jax.ShapeDtypeStruct(shape[1:], dtype) for shape, dtype in shapes]
     jax.eval_shape(lambda leaves: function(*static, *jax.tree.unflatten(structure, leaves)), leaves)
     raise Served
@@ -74,11 +75,7 @@ DATA = linear_data(n=200).assign(s=np.linspace(0.2, 0.6, 200), b=lambda d: d.sit
 
 @pytest.mark.parametrize(("term", "column", "cell"), read_table())
 def test_what_works_with_what(term, column, cell, monkeypatch):
-    monkeypatch.setattr(
-        batching,
-        "_program",
-        lambda *key: (batching.threading.Lock(), lambda: trace_only(*key)),
-    )
+    monkeypatch.setattr(batching, "compiled", trace_only)
     arguments = {"sampler": "gibbs"} if column == "gibbs" else {"method": column}
     with pytest.raises(Served if cell == "yes" else mm.InputError):
         mm.fit(f"y ~ {term}", DATA, **arguments)

@@ -10,7 +10,7 @@ from helpers import VALIDATED, assert_same_posterior, linear_data
 from scipy import stats
 
 import mismeasure as mm
-from mismeasure.engine import batching, driver, history, linalg
+from mismeasure.engine import batching, compiling, driver, history, linalg
 from mismeasure.engine.independence import walk_along
 
 
@@ -81,8 +81,8 @@ assert list(doubled) == [0, 2, 4, 6] and set(devices) == {0, 1}
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the limit on memory mappings is Linux's")
 def test_old_programs_are_released_before_mappings_run_out(monkeypatch):
-    monkeypatch.setattr(batching, "_program", functools.lru_cache(batching._program.__wrapped__))
-    monkeypatch.setattr(batching, "MOST_MAPPINGS", 0)
+    monkeypatch.setattr(compiling, "_program", functools.lru_cache(compiling._program.__wrapped__))
+    monkeypatch.setattr(compiling, "MOST_MAPPINGS", 0)
     for function in (jnp.sin, jnp.cos):
         assert batching.batched(function, width=1)(np.zeros(1)) == function(0.0)
-    assert batching._program.cache_info().currsize == 0
+    assert compiling._program.cache_info().currsize == 0

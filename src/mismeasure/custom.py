@@ -16,7 +16,8 @@ from mismeasure import settings
 from mismeasure.analysis import Outcome
 from mismeasure.engine import driver, markov
 from mismeasure.engine.base import Status
-from mismeasure.engine.batching import ONE_AT_A_TIME, keys_for, repeat, take
+from mismeasure.engine.batching import keys_for, repeat, take
+from mismeasure.engine.compiling import ONE_AT_A_TIME
 from mismeasure.engine.diagnostics import STATISTICS
 from mismeasure.engine.independence import CAUTIOUS_INDEPENDENCE, INDEPENDENCE
 from mismeasure.errors import InputError

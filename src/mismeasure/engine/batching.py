@@ -7,24 +7,20 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
+
+from mismeasure.engine.compiling import Effort, Signature, compiled
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-MOST_MAPPINGS = 45_000
 BYTES_PER_NUMBER = 512  # of `work`: 8 for a float64, times generous room for temporaries
 
 _WORKER = threading.local()
-_LOOKING_UP = threading.Lock()
-# Held while users' own Python runs, since NumPyro's handlers, for one, are not safe in threads.
-ONE_AT_A_TIME = threading.RLock()
 
 
 def on_cpu() -> bool:
@@ -91,7 +87,7 @@ def batched(
     function: Callable[..., Any],
     *static: Hashable,
     width: int,
-    light: bool = False,
+    effort: Effort = Effort.SOME,
     alone: bool = False,
     stay: bool = False,
 ) -> Callable[..., Any]:
@@ -99,8 +95,7 @@ def batched(
 
     The last call is padded. XLA's rounding depends on shapes, so a fixed width keeps a data
     set's result independent of its neighbours. Results are NumPy arrays, unless they are to `stay`
-    on an accelerator, padding and all. `light` work is not worth the time that optimising its code
-    would take. Work that runs `alone` may spread over the cores, which in a batch are busy.
+    on an accelerator, padding and all.
     """
 
     def call(*batch: Any) -> Any:
@@ -108,18 +103,17 @@ def batched(
         size = len(leaves[0])
         shapes = tuple(((width, *leaf.shape[1:]), leaf.dtype) for leaf in leaves)
         device = getattr(_WORKER, "device", None) or jax.local_devices()[0]
-        with _LOOKING_UP:
-            compiling, program = _program(function, static, structure, shapes, light, alone, device)
         with jax.enable_x64(True):
-            with compiling:  # or two threads would each compile it
-                compiled = program()
+            program = compiled(
+                Signature(function, static, structure, shapes, effort, alone, device)
+            )
             for first in range(0, size, width):
                 if hasattr(_WORKER, "stopping") and _WORKER.stopping.is_set():
                     raise CancelledError
                 index: Any = slice(first, first + width)
                 if first + width > size:
                     index = np.minimum(np.arange(first, first + width), size - 1)
-                piece = compiled(leaves if size == width else [leaf[index] for leaf in leaves])
+                piece = program(leaves if size == width else [leaf[index] for leaf in leaves])
                 pieces.append(piece)
             if stay and not on_cpu():
                 return concatenate(pieces)
@@ -127,67 +121,6 @@ def batched(
         return take(joined, slice(size)) if size % width else joined
 
     return call
-
-
-@functools.lru_cache(maxsize=256)
-def _program(*signature: Any) -> tuple[Any, Callable[[], Any]]:
-    """The last of the signature is the device, which is the thread's default as it compiles."""
-    return threading.Lock(), functools.cache(lambda: _compile(*signature[:-1]))
-
-
-def _compile(
-    function: Callable[..., Any],
-    static: tuple,
-    structure: Any,
-    shapes: tuple,
-    light: bool,
-    alone: bool,
-) -> Any:
-    _make_room_for_code()
-
-    def one(leaves: list[jax.Array]) -> Any:
-        return function(*static, *jax.tree.unflatten(structure, leaves))
-
-    def only(leaves: list[jax.Array]) -> Any:
-        # A batch of one needs no vmap, and traces and runs faster without it.
-        return jax.tree.map(lambda array: jnp.asarray(array)[None], one(take(leaves, 0)))
-
-    mapped = only if shapes[0][0][0] == 1 else jax.vmap(one)
-    arguments = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in shapes]
-    # On these programs, level 1 compiles in 60% of the default's time and runs as fast, and level
-    # 0 in 35%. The YNNPACK library suits large matrices, and halves the speed of small ones.
-    options: dict[str, Any] = {
-        "xla_backend_optimization_level": int(not light),
-        "xla_cpu_experimental_ynn_fusion_type": "",
-    }
-    if not alone:
-        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-        options["xla_cpu_multi_thread_eigen"] = False
-    known = {name: value for name, value in options.items() if on_cpu() and _is_option(name, value)}
-    # Philox has no loop, so it is twice as fast as the default generator to run and to compile.
-    with ONE_AT_A_TIME, jax.default_prng_impl("philox4x32"):
-        traced = jax.jit(mapped).trace(arguments)
-    return traced.lower().compile(compiler_options=known)
-
-
-def _make_room_for_code() -> None:
-    """Forget every program if memory mappings are running out, which would crash the process.
-
-    On a CPU one model's programs hold about 1,500, and Linux allows a process 65,530.
-    """
-    mappings = Path("/proc/self/maps")
-    if mappings.exists() and mappings.read_bytes().count(b"\n") > MOST_MAPPINGS:
-        _program.cache_clear()
-
-
-@functools.cache
-def _is_option(name: str, value: Any) -> bool:
-    """XLA's options come and go between releases."""
-    try:
-        jax.jit(lambda: None).lower().compile(compiler_options={name: value})
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True
 
 
 def workers() -> int:

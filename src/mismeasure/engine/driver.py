@@ -21,13 +21,14 @@ from mismeasure.engine.batching import (
     to_host,
     workers,
 )
+from mismeasure.engine.compiling import Effort
 from mismeasure.engine.history import Assessment, History
 from mismeasure.engine.mode import audit, find_mode, stay_at_start
 
 MOST_RHAT = 1.01
 LEAST_ESS = 400  # for a run of fixed length to count as converged
 MOST_DIVERGENT_SHARE = 0.001
-LIGHT_WORK = 1000
+LIGHT_WORK, HEAVY_WORK = 1000, 50_000
 _ESS, _RHAT = map(diagnostics.STATISTICS.index, ("ess_bulk", "rhat"))
 
 
@@ -129,14 +130,14 @@ class _Attempt:
         return self.width * calls if on_cpu() else self.width
 
     def _call(self, function: Callable[..., Any], *static: Any, stay: bool = False) -> Any:
-        once = self.work < LIGHT_WORK and function is not self.sampler.advance
+        light, effort = self.work < LIGHT_WORK, Effort.SOME
+        if function is self.sampler.advance:
+            if self.work > HEAVY_WORK or not (self.run.alone or (light and self.width == 1)):
+                effort = Effort.MOST
+        elif light and (self.width == 1 or function is not find_mode):
+            effort = Effort.LEAST
         return batched(
-            function,
-            *static,
-            width=self.width,
-            light=once and (self.width == 1 or function is not find_mode),
-            alone=self.run.alone,
-            stay=stay,
+            function, *static, width=self.width, effort=effort, alone=self.run.alone, stay=stay
         )
 
     def __call__(self, data: Any, keys: np.ndarray) -> Posterior:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mismeasure.engine.batching import batch_size, batched, in_chunks, lanes, on_cpu, take
+from mismeasure.engine.compiling import Effort
 from mismeasure.engine.driver import Run
 from mismeasure.errors import InputError
 from mismeasure.estimators import wald
@@ -45,7 +46,8 @@ def over_rows(
     work = sample.rows.columns[0].size + 4 * sample.rows.used.shape[1]
     width = 1 if run.alone else lanes(work * repeats, 32 if on_cpu() else 4096)
     light = work * repeats < (30_000 if run.alone else 15_000)
-    call = batched(function, *static, width=width, light=light, alone=run.alone)
+    effort = Effort.LEAST if light else Effort.SOME
+    call = batched(function, *static, width=width, effort=effort, alone=run.alone)
 
     def over(*batch: Any) -> Any:
         return in_chunks(call, width * min(4, -(-batch_size(batch) // (2 * width))), *batch)

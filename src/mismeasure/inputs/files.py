@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import struct
+import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
@@ -71,7 +72,8 @@ def _read_text(path: Path, wanted: Collection[str]) -> pd.DataFrame:
 
 def _read_workbook(path: Path, wanted: Collection[str]) -> pd.DataFrame:
     found = {}
-    sheets = pd.read_excel(path, None, header=None, keep_default_na=False, engine="calamine")
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of pandas's call
+        sheets = pd.read_excel(path, None, header=None, keep_default_na=False, engine="calamine")
     for name, sheet in sheets.items():
         if not sheet.empty:
             header = _header_row(sheet.head(MOST_TITLE_ROWS).to_numpy().tolist(), wanted)

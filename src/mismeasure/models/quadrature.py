@@ -60,7 +60,7 @@ def find_peak(log_integrand: Callable[[Array], Array], steps: int, rows: int) ->
         (_, slope), (_, bend) = derivative(derivative(log_integrand))(at)
         precision = jnp.maximum(1 - bend, 0.5)
         reach = 3 * 0.85**count  # a shrinking limit ends Newton's cycles on a steep flank
-        return at + jnp.clip((slope - at) / precision, -reach, reach), precision**-0.5
+        return at + jnp.clip((slope - at) / precision, -reach, reach), jax.lax.rsqrt(precision)
 
     return jax.lax.fori_loop(0, steps, step, (jnp.zeros(rows), jnp.ones(rows)))
 

@@ -15,7 +15,8 @@ import pandas as pd
 
 from mismeasure.analysis import Analysis, Outcome
 from mismeasure.custom import Model, probe, sample_batch
-from mismeasure.engine.batching import ONE_AT_A_TIME, concatenate, keys_for, on_cpu, take, to_host
+from mismeasure.engine.batching import concatenate, keys_for, on_cpu, take, to_host
+from mismeasure.engine.compiling import ONE_AT_A_TIME
 from mismeasure.engine.diagnostics import STATISTICS
 from mismeasure.errors import InputError
 from mismeasure.inputs.table import Table

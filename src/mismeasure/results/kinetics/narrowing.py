@@ -9,6 +9,7 @@ import pandas as pd
 from jax import Array
 
 from mismeasure.engine.batching import batched, repeat
+from mismeasure.engine.compiling import Effort
 from mismeasure.inputs.kinetics.priors import FALSE, Beliefs
 from mismeasure.inputs.kinetics.series import Scales
 from mismeasure.models.kinetics.model import TRAITS
@@ -25,7 +26,7 @@ def _quantiles(priors: Priors) -> Array:
 
 def prior_quantiles(beliefs: Beliefs, scales: Scales) -> dict[str, np.ndarray]:
     """At each tenth of a percent, for each parameter of the summary that has a proper prior."""
-    [found] = batched(_quantiles, width=1)(repeat(beliefs.priors(scales), 1))
+    [found] = batched(_quantiles, width=1, effort=Effort.LEAST)(repeat(beliefs.priors(scales), 1))
     quantiles = dict(
         zip((name for block in beliefs.blocks for name in block), found.T, strict=True)
     )

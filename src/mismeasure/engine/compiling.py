@@ -1,0 +1,109 @@
+"""Compile a function of one data set for a batch of fixed shape, once, and no harder than pays."""
+
+import enum
+import functools
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+MOST_MAPPINGS = 45_000
+
+# Held while users' own Python runs, since NumPyro's handlers, for one, are not safe in threads.
+ONE_AT_A_TIME = threading.RLock()
+_LOOKING_UP = threading.Lock()
+
+
+class Effort(enum.Enum):
+    """XLA's optimisation level on a CPU, and whether it uses its newer emitters.
+
+    The older ones compile in half the time, but fail to vectorise some loops.
+    """
+
+    LEAST = (0, False)
+    SOME = (2, False)
+    MOST = (1, True)  # higher levels run no faster
+
+
+class Signature(NamedTuple):
+    """Everything that compiled code depends on."""
+
+    function: Callable[..., Any]
+    static: tuple
+    structure: Any
+    shapes: tuple  # and types, of the leaves, with the batch on the first axis
+    effort: Effort
+    alone: bool  # then it may spread over the cores, which in a batch are busy
+    device: Any  # it must be the thread's default
+
+
+def compiled(signature: Signature) -> Any:
+    with _LOOKING_UP:
+        compiling, program = _program(signature)
+    with compiling:  # or two threads would each compile it
+        return program()
+
+
+@functools.lru_cache(maxsize=256)
+def _program(signature: Signature) -> tuple[Any, Callable[[], Any]]:
+    return threading.Lock(), functools.cache(lambda: _compile(signature))
+
+
+def _compile(signature: Signature) -> Any:
+    function, static, structure, shapes, *_ = signature
+    _make_room_for_code()
+
+    def one(leaves: list[jax.Array]) -> Any:
+        return function(*static, *jax.tree.unflatten(structure, leaves))
+
+    def only(leaves: list[jax.Array]) -> Any:
+        # A batch of one needs no vmap, and traces and runs faster without it.
+        found = one([leaf[0] for leaf in leaves])
+        return jax.tree.map(lambda array: jnp.asarray(array)[None], found)
+
+    mapped = only if shapes[0][0][0] == 1 else jax.vmap(one)
+    # Philox has no loop, so it is twice as fast as the default generator to run and to compile.
+    with ONE_AT_A_TIME, jax.default_prng_impl("philox4x32"):
+        traced = jax.jit(mapped).trace([jax.ShapeDtypeStruct(*each) for each in shapes])
+    return traced.lower().compile(compiler_options=_options(signature))
+
+
+def _options(signature: Signature) -> dict[str, Any]:
+    if signature.device.platform != "cpu":
+        return {}
+    level, newer = signature.effort.value
+    if not _is_option("xla_cpu_use_fusion_emitters", False):  # then there are only the newer
+        level = min(level, 1)
+    options: dict[str, Any] = {
+        "xla_backend_optimization_level": level,
+        "xla_cpu_use_fusion_emitters": newer,
+        # The YNNPACK library suits large matrices, and halves the speed of small ones.
+        "xla_cpu_experimental_ynn_fusion_type": "",
+    }
+    if not signature.alone:
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+        options["xla_cpu_multi_thread_eigen"] = False
+    return {name: value for name, value in options.items() if _is_option(name, value)}
+
+
+def _make_room_for_code() -> None:
+    """Forget every program if memory mappings are running out, which would crash the process.
+
+    On a CPU one model's programs hold about 1,500, and Linux allows a process 65,530.
+    """
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > MOST_MAPPINGS:
+        _program.cache_clear()
+
+
+@functools.cache
+def _is_option(name: str, value: Any) -> bool:
+    """XLA's options come and go between releases."""
+    try:
+        jax.jit(lambda: None).lower().compile(compiler_options={name: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
