@@ -109,6 +109,7 @@ def test_compressed_rows_give_the_multivariate_normal_likelihood():
             {"priors": {"Intercept": "HalfNormal(1)"}},
         ),
         ("Surv(exp(y), case) ~ me(w, w2) * site", {"effects": "hazard"}),
+        ("y ~ me(w, sd=0.5) + z", {}),
     ],
 )
 def test_the_jacobian_of_the_coordinates(formula, arguments):

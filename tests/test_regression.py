@@ -235,3 +235,15 @@ def test_default_priors_cover(m, error_sd, recwarn):
     print(f"m {m}, error SD {error_sd}: coverage {coverage}, flagged {flagged}")
     assert 0.93 <= coverage <= 0.97
     assert flagged < 0.005
+
+
+@pytest.mark.parametrize("term", ["me(w, sd=1.5)", "me(w, w2)"])
+def test_the_fast_sampler_serves_a_low_reliability(term):
+    data, formula = linear_data(error_sd=1.5, seed=1), f"y ~ {term} + z"
+    fast = mm.fit(formula, data, sampler="independence", ess=4000)
+    assert_same_posterior(fast.summary(), mm.fit(formula, data, sampler="gibbs").summary())
+
+
+def test_an_exposure_model_needs_a_term():
+    with pytest.raises(mm.InputError, match="has no term"):
+        mm.fit(VALIDATED, linear_data(), exposure="~ 0")

@@ -60,7 +60,9 @@ def from_points(
 ) -> Estimates:
     slots = [slot for slot in structure.sizes if roles is None or slot.role in roles]
     scales = wald.Scales.of(take(sample.priors, 0), slots)
-    return Estimates(wald.summarise(point, scales), point.status, (take(point, 0), scales, extra))
+    return Estimates(
+        wald.summarise(point, scales), np.asarray(point.status), (take(point, 0), scales, extra)
+    )
 
 
 def refuse_fixed_outcome(method: str, sample: Sample) -> None:

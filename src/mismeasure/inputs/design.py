@@ -202,6 +202,8 @@ class Layout:
         if self.formula.exposure is not None:
             self.exposure, columns = Encoder.learn(self.formula.exposure, frame)
             self.exposure_names = self.exposure.names
+            if not self.exposure_names:
+                raise InputError("`exposure` has no term. For a constant mean, write '~ 1'.")
             own = range(len(columns))
             return Design(tuple(first + i for i in own), self.exposure.levels(columns, own))
         indices = tuple(coefficients[k].column or 0 for k in plain)

@@ -41,6 +41,7 @@ class Attenuation(NamedTuple):
     exact: Array  # the share of rows whose value is exact
     noise: Array  # the others' error variance over τ²
     reliability: Array  # theirs, at the start
+    blend: Array  # how much of what fixes the two SDs' common scale is the readings' spread
 
     def average(self, reliability: Array) -> Array:
         return self.exact + (1 - self.exact) * reliability
@@ -89,17 +90,8 @@ def locate(
 ) -> tuple[Values, Array]:
     """The parameters at `position`, and the log Jacobian up to a constant."""
     raw = unpack(structure, priors, position, fixed=False)
-    for j, attenuation in frame.attenuations.items():
-        pair = Slot("exposure_sd", j), Slot("error_sd", j)
-        if all(priors.limits[slot].kinds == (Kind.ABOVE,) for slot in pair):
-            k = structure.own_slope(j)
-            if (
-                structure.family.is_linear
-                and k is not None
-                and priors.limits[SCALE].kinds == (Kind.ABOVE,)
-            ):
-                raw = _above_least_reliability(raw, frame, j, k)
-            raw |= zip(pair, _split_spread(raw[pair[0]], raw[pair[1]], attenuation), strict=True)
+    for j in frame.attenuations:
+        raw = _from_spread_and_odds(structure, priors, frame, raw, j)
 
     values: Values = {}
     log_jacobian = jnp.zeros(())
@@ -120,30 +112,48 @@ def locate(
     return values, log_jacobian + change
 
 
-def _above_least_reliability(raw: Values, frame: Frame, j: int, k: int) -> Values:
+def _from_spread_and_odds(
+    structure: Structure, priors: Priors, frame: Frame, raw: Values, j: int
+) -> Values:
+    """Changes in log λ and log τ, from those in a log spread and in half the log odds of r.
+
+    The spread is the blend of the readings' SD and τ that the data pin down best.
+    """
+    exposure, error, attenuation = (
+        Slot("exposure_sd", j),
+        Slot("error_sd", j),
+        frame.attenuations[j],
+    )
+    [exposure_kind], [error_kind] = priors.limits[exposure].kinds, priors.limits[error].kinds
+    if exposure_kind is not Kind.ABOVE or error_kind not in (Kind.ABOVE, Kind.FIXED):
+        return raw
+    spread, odds = raw[exposure], raw[error]
+    if error_kind is Kind.FIXED:
+        spread, odds = jnp.zeros(1), raw[exposure]
+    k = structure.own_slope(j)
+    if structure.family.is_linear and k is not None and priors.limits[SCALE].kinds == (Kind.ABOVE,):
+        shift = _room_for_sigma(raw, frame, j, k, spread - odds - raw[SCALE])
+        odds, raw = odds + shift, raw | {SCALE: raw[SCALE] - shift}
+    start = attenuation.reliability
+    change = spread - attenuation.blend / 2 * jnp.log(start * jnp.exp(2 * odds) + 1 - start)
+    return raw | {exposure: change + odds, error: change}
+
+
+def _room_for_sigma(raw: Values, frame: Frame, j: int, k: int, log_growth: Array) -> Array:
     """For a linear outcome, σ² > 0 needs the odds of the reliability to exceed b²W/V.
 
     Here b is the naive slope, W the reading's variance and V the outcome's given the reading. The
-    coordinates are log V and the log of the odds' excess, and this turns them into log σ and the
-    log odds. It shifts the two by opposite amounts that depend on their sum, so its Jacobian is 1.
+    coordinates are log V and the log of the odds' excess, and this shift turns them into log σ and
+    the log odds. It moves the two oppositely and depends on their sum, so its Jacobian is 1.
     """
     attenuation, whitening = frame.attenuations[j], frame.anchors[COEFFICIENTS].whitening
     assert whitening is not None
-    start, odds = attenuation.reliability, Slot("error_sd", j)
-    slope = (whitening.origin[k] + whitening.spread[k] @ raw[COEFFICIENTS]) / attenuation.average(
-        start
-    )
-    unseen = frame.anchors[Slot("exposure_sd", j)].start ** 2 * (1 - attenuation.average(start))
-    growth = jnp.exp(2 * (raw["exposure_sd", j] - raw[SCALE] - raw[odds]))
-    shift = jnp.log1p(growth * slope**2 * unseen / frame.anchors[SCALE].start ** 2) / 2
-    return raw | {odds: raw[odds] + shift, SCALE: raw[SCALE] - shift}
-
-
-def _split_spread(total: Any, odds: Any, attenuation: Attenuation) -> tuple[Array, Array]:
-    """Changes in log λ and log τ from changes in the readings' log SD and half log odds of r."""
-    start = attenuation.reliability
-    error = total - 0.5 * jnp.log(start * jnp.exp(2 * odds) + 1 - start)
-    return error + odds, error
+    average = attenuation.average(attenuation.reliability)
+    slope = (whitening.origin[k] + whitening.spread[k] @ raw[COEFFICIENTS]) / average
+    unseen = frame.anchors[Slot("exposure_sd", j)].start ** 2 * (1 - average)
+    unseen *= (1 - attenuation.reliability) ** (1 - attenuation.blend)  # W falls with the odds
+    ratio = unseen / frame.anchors[SCALE].start ** 2
+    return jnp.log1p(jnp.exp(2 * log_growth) * slope**2 * ratio) / 2
 
 
 def restrict(raw: Array, limits: Limits, anchor: Anchor) -> tuple[Array, Array]:

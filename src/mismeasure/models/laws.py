@@ -67,7 +67,7 @@ def _mills_ratio(z: Array) -> Array:
     return _polynomial([1, -1, 3, -15, 105, -945], z**-2) / -z
 
 
-def _polynomial(coefficients: list[float], at: Array) -> Any:
+def _polynomial(coefficients: list[Any], at: Array) -> Any:
     return functools.reduce(lambda total, each: total * at + each, reversed(coefficients))
 
 

@@ -195,8 +195,9 @@ class _Builder:
         slot = Slot("error_sd", j)
         squares = evidence.sum_of_squares(calibration)
         error_variance = jnp.where(squares > 0, squares / evidence.df, 0.3 * spread**2 / noise)
+        blend = jnp.sum(inexact) / (jnp.sum(seen) + evidence.df)
         if self.given.limits[slot].kinds == (Kind.FIXED,):
-            error_variance = self.given.limits[slot].lower[0] ** 2
+            error_variance, blend = self.given.limits[slot].lower[0] ** 2, jnp.zeros(())
         reach = jnp.maximum(guess.unit * jnp.abs(calibration[1]), jnp.sqrt(error_variance))
         self.add_positive(
             slot, jnp.sqrt(error_variance), distributions.HalfNormal(PRIOR_WIDTH * reach)
@@ -208,7 +209,7 @@ class _Builder:
             away_from_zero = distributions.Gamma(2.0, 1 / jnp.maximum(guess.unit, spread))
             self.add_positive(Slot("exposure_sd", j), jnp.sqrt(variance), away_from_zero)
             reliability = variance / (variance + noise * error_variance)
-            self.attenuations[j] = Attenuation(exact, noise, reliability)
+            self.attenuations[j] = Attenuation(exact, noise, reliability, blend)
         return best
 
     def add_outcome(
