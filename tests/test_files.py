@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mismeasure as mm
-from mismeasure.inputs import cells
+from mismeasure.inputs import cells, design
 from mismeasure.inputs.table import Table
 from mismeasure.trajectories import KineticsAnalysis
 
@@ -54,6 +54,11 @@ FORMS = {
     "old Mac.csv": TEXT.replace("\n", "\r").encode(),
     "titles.csv": b'The "sick" study of w and load\n\nExported, 2024,,,,,,\n' + csv(),
     "empty rows.csv": TEXT.replace("\n", "\n\n,,,,\n", 3).encode() + b"\n\n",
+    "comma in a header.csv": csv(CLEAN.assign(**{"weight, kg": 70}), sep=";", decimal=","),
+    "lines in cells.csv": csv(CLEAN.assign(**{"a\nremark": "fine, thanks,\nand, you"})),
+    "trailing commas.csv": TEXT.replace("\n", ",\n").replace(",\n", "\n", 1).encode(),
+    "trimmed lines.csv": csv(CLEAN.assign(remark=["x", *[""] * 35])).replace(b",\n", b"\n"),
+    "footnotes.csv": csv(CLEAN.iloc[:, ::-1]) + b"Source: the lab\n\nAll loads are per mL,,\n",
     "NA.csv": csv(na_rep="NA"),
     "dots.csv": csv(na_rep="."),
     "yes and no.csv": spelled("no", "yes"),
@@ -62,6 +67,7 @@ FORMS = {
     "titles.xlsx": lambda path: CLEAN.to_excel(path, index=False, startrow=2, startcol=1),
     "old.xls": (FILES / "clean.xls").read_bytes(),
     "plain.parquet": CLEAN.to_parquet,
+    "indexed.parquet": CLEAN.set_index(["id", "sick"]).to_parquet,
     "plain.dta": lambda path: CLEAN.to_stata(path, version=118),
     "labelled.dta": labelled_stata,
     "plain.sas7bdat": (FILES / "clean.sas7bdat").read_bytes(),
@@ -127,6 +133,17 @@ def test_a_file_that_is_not_what_its_ending_says_is_named(suffix, content, tmp_p
         ("y,dose,dose\n1,2,3\n", "any of the columns"),
         ("y,dose\n1,2\n2,5\n\n3,n.k.\n4,7\n", r"'n.k.' in line 5"),
         ("y,dose\n1,2\n2,5,7\n", "line 3"),
+        ("y,dose,DOSE\n1,2,3\n", "any of the columns 'dose' and 'DOSE'"),
+        ("y;dose\n1;961\n0;1.261\n", r"'1.261' in line 3.*decimals or thousands"),
+        ('y,dose,note\n1,2,a\n2,5,"\n3,6,b\n4,7,"\n5,9,c\n', "quotation mark in line 3"),
+        ('y,dose,note\n1,2,"tall\n2,5,a\n3,6,b\n', "quotation mark in line 2"),
+        ("y,dose,z\n1,2,3\n2,5\n3,6,7\n", "line 3 there are 2 fields"),
+        ("y,dose\na,1,2\nb,2,5\n", "row.names = FALSE"),
+        ("id,y,dose\na,1,2\nb,2,5\nc,4,4\nTotal,7,11\n", "line 5, 'Total' looks like a summary"),
+        ("y,dose\n" + "1,unknown\n" * 9 + "2,30\n3,41\n5,52\n", "'unknown' in line 2"),
+        ("y,dose\n" + "".join(f"{k % 5},{k} mg\n" for k in range(30)), "'0 mg' in line 2"),
+        ("y,dose\n1,low\n2,high\n3,#VALUE!\n", "'#VALUE!' in line 4"),
+        ("y,dose\n1,yes\n2,no\n3,Y\n5,yes\n", "'Y' in line 4.*case or spelling"),
         ("", "no header"),
     ],
 )
@@ -134,6 +151,26 @@ def test_ambiguous_files_are_refused(content, message, tmp_path):
     (tmp_path / "data.csv").write_text(content)
     with pytest.raises(mm.InputError, match=message):
         pose("y ~ dose", tmp_path / "data.csv")
+
+
+def test_an_unused_column_may_show_the_decimal_mark(tmp_path):
+    (tmp_path / "data.csv").write_text("metres;dose;y\n961;1,250;8,49\n1.261;2,500;7,68\n")
+    for name, numbers in {"metres": [961, 1261], "dose": [1.25, 2.5]}.items():
+        assert Table(tmp_path / "data.csv", [name]).numbers(name).tolist() == numbers
+
+
+def test_a_workbooks_error_is_not_an_empty_cell(tmp_path):
+    pd.DataFrame({"y": [1, 2, 4], "dose": [1, "#DIV/0!", 3]}).to_excel(tmp_path / "data.xlsx")
+    with pytest.raises(mm.InputError, match="'#DIV/0!' in row 3"):
+        pose("y ~ dose", tmp_path / "data.xlsx")
+
+
+def test_too_many_columns_are_refused_before_they_are_built(monkeypatch):
+    monkeypatch.setattr(design.Encoder, "_apply", None)
+    number = np.arange(2000)
+    frame = {"y": np.sin(number), "a": number % 150, "b": [f"b{k % 149}" for k in number]}
+    with pytest.raises(mm.InputError, match="at least 22,350 columns"):
+        pose("y ~ C(a) * b", frame)
 
 
 def test_a_missing_file_is_named(tmp_path):
@@ -156,7 +193,7 @@ def test_numbers_survive_any_notation(numbers, style, commas):
     written = [style.format(number) for number in [*numbers, 0.25]]
     text = pd.Series(written, dtype="string")
     text = text.str.translate(str.maketrans(",.", ".,")) if commas else text
-    read, unreadable = cells.to_numbers(text, cells.decimal_mark([text]))
+    read, unreadable = cells.to_numbers(text, *cells.marks_shown([text]))
     assert not unreadable.any()
     assert list(read) == [float(each.replace(",", "")) for each in written]
 

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import io
 import json
 import os
 import sys
@@ -27,6 +28,8 @@ def run() -> int:
     # looking through, and once more at exit. That is a fifth of a short fit's time.
     gc.set_threshold(200_000, 20)
     os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a result must not be lost for want of a ×
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return main()
     finally:

@@ -99,6 +99,9 @@ class KaplanMeier:
                 np.pad([1, *curve[name]], (0, 1), "edge") for name in ("survival", "lower", "upper")
             )
             axis.step(times, survival, where="post", color=f"C{number}", label=plots.plain(label))
+            lost = self._times.exit[(self._times.group == number) & ~self._times.event]
+            level = survival[np.searchsorted(times, lost, side="right") - 1]
+            axis.plot(lost, level, "|", color=f"C{number}")
             axis.fill_between(
                 times, lower, upper, step="post", color=f"C{number}", alpha=0.15, linewidth=0
             )

@@ -1,11 +1,12 @@
 """Map a function of one data set over many, in calls of one fixed shape, on every core."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -155,10 +156,32 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> li
         pool.shutdown(cancel_futures=True)
 
 
-def progress(total: int | None, unit: str, shown: bool = True) -> tqdm:
+@contextlib.contextmanager
+def progress(total: int | None, unit: str, shown: bool = True) -> Iterator[tqdm]:
     """A bar that shows on a terminal once the work has lasted a while, and never in a pipe."""
     hidden = not shown or hasattr(_WORKER, "stopping")  # a worker's caller has the bar
-    return tqdm(total=total, unit=f" {unit}", delay=2, leave=False, disable=hidden or None)
+    bar = tqdm(
+        total=total,
+        unit=f" {unit}",
+        delay=2,
+        leave=False,
+        disable=hidden or None,
+        miniters=0,
+        smoothing=0,
+    )
+    finished = threading.Event()
+
+    def tick() -> None:  # or nothing would show while code compiles
+        while not finished.wait(1):
+            bar.update(0)
+
+    if not bar.disable:
+        threading.Thread(target=tick, daemon=True).start()
+    with bar:
+        try:
+            yield bar
+        finally:
+            finished.set()
 
 
 def in_chunks(function: Callable[..., Any], size: int, *batch: Any) -> Any:

@@ -141,6 +141,10 @@ class _Attempt:
         )
 
     def __call__(self, data: Any, keys: np.ndarray) -> Posterior:
+        with progress(None, "draws", shown=self.run.alone) as bar:
+            return self._fit(data, keys, bar)
+
+    def _fit(self, data: Any, keys: np.ndarray, bar: Any) -> Posterior:
         locate = find_mode if self.sampler.from_mode else stay_at_start
         mode, probes = self._call(locate, self.model)(data)
         result = self._blank(np.array(mode.status), probes.shape[-1])
@@ -151,8 +155,7 @@ class _Attempt:
         if not active.size:
             return result
         state = self._warm_up(*take((data, mode, keys), active))
-        with progress(None, "draws", shown=self.run.alone) as bar:
-            self._sample(result, active, data, state, bar)
+        self._sample(result, active, data, state, bar)
         return result
 
     def _sample(

@@ -9,6 +9,7 @@ import pandas as pd
 MISSING = ("", ".", "NA", "N/A", "n/a", "#N/A", "NaN", "nan")
 # In a column of words these may be categories, so they are missing only among numbers.
 MISSING_NUMBER = ("na", "n/a", "nan", "null", "<na>")
+SPREADSHEET_ERRORS = ("#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!")
 TRUTH = {"true": 1.0, "false": 0.0}
 YES_NO = TRUTH | {"yes": 1.0, "no": 0.0, "y": 1.0, "n": 0.0, "t": 1.0, "f": 0.0}
 NON_DETECT = r"(?i)^(<\s*=?\s*(lod|loq|lloq)?|≤|(n\.?d\.?|undetermined|negative|not detected)$)"
@@ -39,23 +40,23 @@ def _swap_marks(text: pd.Series) -> pd.Series:
     return text.str.replace(",", "\0").str.replace(".", ",").str.replace("\0", ".")
 
 
-def decimal_mark(columns: Iterable[pd.Series]) -> DecimalMark | None:
-    """The mark that the table's numbers show beyond doubt, if they all agree."""
+def marks_shown(columns: Iterable[pd.Series]) -> set[DecimalMark]:
+    """The decimal marks that some number in these columns shows beyond doubt."""
     shown: set[DecimalMark] = set()
     for text in columns:
-        telling = text[~text.str.fullmatch(_EITHER)].str.strip("<>=+ ")
+        marked = text[text.str.contains("[.,]")]
+        telling = marked[~marked.str.fullmatch(_EITHER)].str.strip("<>=+ ")
         for mark, cells in ((".", telling), (",", _swap_marks(telling))):
-            marked = cells[cells.str.contains("[.,]")]
-            if marked.str.fullmatch(f"{_PLAIN}|{_GROUPED}").any():
+            if cells.str.fullmatch(f"{_PLAIN}|{_GROUPED}").any():
                 shown.add(mark)  # type: ignore[arg-type]
-    return shown.pop() if len(shown) == 1 else None
+    return shown
 
 
 def ambiguous(text: pd.Series, mark: DecimalMark | None) -> np.ndarray:
-    """Cells such as 1,234, where nothing shows whether the comma is a decimal mark."""
+    """Cells such as 1,234, where nothing shows whether the comma or point is a decimal mark."""
     if mark is not None:
         return np.zeros(len(text), bool)
-    return (text.str.fullmatch(_EITHER) & text.str.contains(",")).to_numpy(bool)
+    return text.str.fullmatch(_EITHER).to_numpy(bool)
 
 
 def to_numbers(text: pd.Series, mark: DecimalMark | None) -> tuple[np.ndarray, np.ndarray]:

@@ -14,13 +14,14 @@ from formulaic.formula import SimpleFormula
 from scipy.interpolate import CubicSpline
 
 from mismeasure.errors import InputError
-from mismeasure.inputs.expressions import FUNCTIONS, Column, Expression, called
+from mismeasure.inputs.expressions import FUNCTIONS, Column, Expression, called, parse
 from mismeasure.inputs.formula import Formula
 from mismeasure.inputs.table import MOST_LEVELS, Table
 from mismeasure.models.families import Family
 from mismeasure.models.structure import Coefficient, Curves, Design, Structure, Term
 
 MOST_COLUMNS = 300
+MOST_CELLS = 200_000_000  # rows times columns
 _CURVE_POINTS = 513
 
 
@@ -67,6 +68,7 @@ class Encoder:
                 categories[str(name)] = list(present.categories)
                 if len(present.categories) < 2:
                     raise InputError(f"Column {name!r} is constant. Remove it from the formula.")
+        _refuse_size(len(frame), sum(_least_columns(term, frame) for term in terms))
         matrix = cls(ModelSpec(terms, na_action="ignore", output="numpy"), categories)._apply(frame)
         return cls(matrix.model_spec, categories), _columns_of(matrix, len(frame))
 
@@ -105,12 +107,31 @@ class Encoder:
         return ()
 
 
-def _columns_of(matrix: Any, rows: int) -> np.ndarray:
-    if matrix.shape[1] > MOST_COLUMNS:
+def _least_columns(term: Any, frame: pd.DataFrame) -> int:
+    """What a term's categories alone multiply up to, known before any matrix is built."""
+    count = 1
+    for factor in term.factors:
+        bare = factor.expr in frame and frame[factor.expr].dtype != float
+        declared = factor.expr.startswith("C(") and _declared_categorical(
+            [Expression(parse(factor.expr))]
+        )
+        for name in [factor.expr] if bare else declared or ():
+            count *= max(1, frame[name].nunique() - 1)
+    return count
+
+
+def _refuse_size(rows: int, columns: int) -> None:
+    if columns > MOST_COLUMNS:
         raise InputError(
-            f"The formula gives {matrix.shape[1]} columns, and the limit is {MOST_COLUMNS}. "
+            f"The formula gives at least {columns:,} columns, and the limit is {MOST_COLUMNS}. "
             "Group categories, or remove interactions."
         )
+    if rows * columns > MOST_CELLS:
+        raise InputError(f"Rows times columns may be {MOST_CELLS:,} at most. Fit fewer at a time.")
+
+
+def _columns_of(matrix: Any, rows: int) -> np.ndarray:
+    _refuse_size(rows, matrix.shape[1])
     try:
         return np.asarray(matrix, float).reshape(rows, -1).T
     except (TypeError, ValueError) as error:

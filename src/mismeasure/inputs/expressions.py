@@ -52,6 +52,8 @@ def parse(text: str) -> ast.expr:
         def visit_Call(self, node: ast.Call) -> ast.AST:
             if isinstance(node.func, ast.Name) and node.func.id == "Q":
                 return Column(ast.literal_eval(node.args[0]), ast.Load())
+            if ast.unparse(node.func) in ("factor", "as.factor"):
+                raise ValueError("write C() where R has factor()")
             if isinstance(node.func, ast.Attribute):
                 node.func.value = self.visit(node.func.value)
             node.args = [self.visit(each) for each in node.args]

@@ -1,26 +1,25 @@
 """Read a data file. Cells of a text file stay text here; `cells` decides what they mean."""
 
+import contextlib
 import csv
 import io
-import re
+import itertools
 import struct
 import warnings
-from collections.abc import Callable, Collection, Iterable, Sequence
+import zipfile
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 import charset_normalizer
+import numpy as np
 import pandas as pd
 from python_calamine import CalamineError
 
 from mismeasure.errors import InputError
+from mismeasure.inputs import grids
 
-MOST_TITLE_ROWS = 100
-_DELIMITERS = ",;\t|"
-
-
-def fold(header: object) -> str:
-    """A header without the differences of case and spacing that creep in when people type."""
-    return " ".join(str(header).split()).casefold()
+_DELIMITERS = ";,\t|"  # a lone column gets the first, which leaves its decimal commas whole
 
 
 def read_file(path: Path, wanted: Collection[str]) -> pd.DataFrame:
@@ -31,71 +30,108 @@ def read_file(path: Path, wanted: Collection[str]) -> pd.DataFrame:
         raise
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (ValueError, csv.Error, struct.error, CalamineError) as error:
+    except (ValueError, csv.Error, struct.error, zipfile.BadZipFile, CalamineError) as error:
         raise InputError(f"Cannot read {path}: {str(error).strip()}") from error
-
-
-def _matches(cells: Iterable[object], wanted: Collection[str]) -> int:
-    return len({fold(cell) for cell in cells} & {fold(name) for name in wanted})
-
-
-def _header_row(rows: Sequence[Iterable[object]], wanted: Collection[str]) -> int:
-    return max(range(len(rows)), key=lambda number: _matches(rows[number], wanted), default=0)
 
 
 def _read_text(path: Path, wanted: Collection[str]) -> pd.DataFrame:
     decoded = charset_normalizer.from_bytes(
         path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0
     ).best()
-    if decoded is None:
-        raise InputError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8 CSV.")
-    *lines, rest = re.split(r"\r\n|\r|\n", f"{decoded}\n", maxsplit=MOST_TITLE_ROWS)
-    header = _header_row([re.split(f'[{_DELIMITERS}"]', line) for line in lines], wanted)
-    if not lines[header].strip():
+    if decoded is None or "\0" in (text := str(decoded))[:100]:
+        raise InputError(
+            f"{path} is not UTF-8, Windows-1252, or UTF-16 with a byte order mark. Save it as "
+            "UTF-8 CSV."
+        )
+
+    def read(delimiter: str) -> Any:
+        return csv.reader(
+            io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True
+        )
+
+    def header_under(delimiter: str) -> tuple[int, int, int]:
+        rows = list(itertools.islice(read(delimiter), grids.MOST_TITLE_ROWS)) or [[]]
+        row = grids.header_row(rows, wanted)
+        return grids.matches(rows[row], wanted), -row, len(rows[row])
+
+    delimiter = max(_DELIMITERS, key=header_under)
+    reader, header = read(delimiter), -header_under(delimiter)[1]
+    rows, lines = [], [1]
+    for row in reader:
+        rows.append(row)
+        lines.append(reader.line_num + 1)
+    rows, places = rows[header:], pd.Index(lines[header:-1], name="line")
+    if not rows or not "".join(rows[0]).strip():
         raise InputError(f"{path} has no header with the columns {', '.join(wanted)}.")
-    # The header alone has no decimal commas to mislead; a lone column has no delimiter at all.
-    delimiter = ";"
-    if re.search(f"[{_DELIMITERS}]", lines[header]):
-        delimiter = csv.Sniffer().sniff(lines[header].replace('"', ""), _DELIMITERS).delimiter
-    grid = pd.read_csv(
-        io.StringIO("\n".join([*["title"] * header, *lines[header:], rest])),
-        skiprows=header,  # not cut off, so that the parser's errors give the file's own lines
-        sep=delimiter,
-        header=None,
-        dtype=str,
-        keep_default_na=False,
-        skip_blank_lines=False,
-        skipinitialspace=True,
-    )
-    return _below_header(grid, header, "line")
+    for number in np.flatnonzero(np.diff(lines[header:]) > 1):
+        _refuse_stray_quote(rows[number], places[number], delimiter, len(rows[0]))
+    table = grids.as_table(rows, places)
+    _refuse_ragged(table, pd.Series(map(len, rows), places))
+    grids.refuse_summary_rows(table)
+    table.attrs["delimiter"] = delimiter
+    return table.iloc[:, : len(rows[0])]
+
+
+def _refuse_stray_quote(row: list[str], line: int, delimiter: str, width: int) -> None:
+    """A cell may span lines, but not ones that look like rows of the table."""
+    for cell in row:
+        breaks = cell.rstrip("\n").count("\n")
+        if breaks and cell.replace(", ", "").count(delimiter) >= 0.8 * breaks * (width - 1):
+            raise InputError(
+                f"A quotation mark in line {line} takes in the rows below it. Remove it, or close "
+                "it on the same line."
+            )
+
+
+def _refuse_ragged(table: pd.DataFrame, fields: pd.Series) -> None:
+    """Lines may add empty fields or leave them off, but an odd one out has its values shifted."""
+    width, fields = fields.iloc[0], fields[table.index]
+    odd, short = (table.iloc[:, width:] != "").any(axis=1), fields < width
+    if short.sum() <= max(1, 0.05 * len(table)) and (table.iloc[:, width - 1] != "")[~short].all():
+        odd |= short
+    if odd.any():
+        line = odd.idxmax()
+        remedy = "Give it one field for each column, and quote any that holds the delimiter."
+        if (fields == width + 1).all():
+            remedy = "If each line starts with R's row name, save it with row.names = FALSE."
+        raise InputError(
+            f"In line {line} there are {fields[line]} fields, and the header has {width}. {remedy}"
+        )
+
+
+def _sheets(path: Path) -> dict[str, list[Any]]:
+    if path.suffix.lower() not in (".xlsx", ".xlsm"):
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # pandas's own
+            sheets = pd.read_excel(
+                path, None, header=None, keep_default_na=False, engine="calamine"
+            )
+        return {name: sheet.to_numpy(object).tolist() for name, sheet in sheets.items()}
+    import openpyxl  # since pandas would take a cell such as #DIV/0! for an empty one
+
+    with contextlib.closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # some programs record them wrongly
+        return {sheet.title: list(sheet.values) for sheet in book.worksheets}
 
 
 def _read_workbook(path: Path, wanted: Collection[str]) -> pd.DataFrame:
     found = {}
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of pandas's call
-        sheets = pd.read_excel(path, None, header=None, keep_default_na=False, engine="calamine")
-    for name, sheet in sheets.items():
-        if not sheet.empty:
-            header = _header_row(sheet.head(MOST_TITLE_ROWS).to_numpy().tolist(), wanted)
-            found[name] = _below_header(sheet.iloc[header:], header, "row")
-    complete = [name for name, sheet in found.items() if _matches(sheet, wanted) == len(wanted)]
+    for name, rows in _sheets(path).items():
+        if any(rows):
+            header = grids.header_row(rows, wanted)
+            places = pd.RangeIndex(header + 1, len(rows) + 1, name="row")
+            found[name] = grids.as_table(rows[header:], places)
+    complete = [name for name in found if grids.matches(found[name], wanted) == len(wanted)]
     if len(complete) > 1:
         raise InputError(
             f"The sheets {', '.join(map(repr, complete))} of {path} all have these columns. "
             "Save the one you mean on its own."
         )
-    return max(found.values(), key=lambda sheet: _matches(sheet, wanted), default=pd.DataFrame())
-
-
-def _below_header(grid: pd.DataFrame, rows_above: int, unit: str) -> pd.DataFrame:
-    cells = grid.iloc[1:].fillna("").astype(str)
-    cells.columns = pd.Index(grid.iloc[0].fillna("").astype(str)).rename(None)
-    cells.index = pd.RangeIndex(rows_above + 2, rows_above + 2 + len(cells), name=unit)
-    filled = pd.Series(False, cells.index)
-    for _, column in cells.items():
-        filled |= column.str.strip() != ""
-    cells.attrs["all_text"] = True
-    return cells[filled]
+    table = max(
+        found.values(), key=lambda each: grids.matches(each, wanted), default=pd.DataFrame()
+    )
+    grids.refuse_summary_rows(table)
+    return table
 
 
 def _read_sas(path: Path) -> pd.DataFrame:
@@ -128,6 +164,9 @@ def _read_stata(path: Path) -> pd.DataFrame:
 def _typed(read: Callable[[Path], pd.DataFrame]) -> Callable[..., pd.DataFrame]:
     def reader(path: Path, wanted: Collection[str]) -> pd.DataFrame:
         frame = read(path)
+        frame = frame.reset_index(
+            [name for name in frame.index.names if name not in (None, *frame)]
+        )
         return frame.set_axis(pd.RangeIndex(1, len(frame) + 1, name="row"))
 
     return reader

@@ -22,7 +22,6 @@ from mismeasure.models.preparation import Sample
 from mismeasure.models.priors import Priors
 from mismeasure.models.structure import Misclassified, Readings, Replication, Rows, Slot
 
-MOST_CELLS = 200_000_000  # rows times columns
 MOST_PATTERNS = 64
 
 
@@ -204,8 +203,6 @@ def _best_guesses(formula: Formula, parts: _Parts, used: np.ndarray) -> dict[str
 
 
 def _checked_columns(layout: Layout, table: Table, frame: pd.DataFrame, used: Any) -> np.ndarray:
-    if len(frame) * len(layout.column_names) > MOST_CELLS:
-        raise InputError(f"Rows times columns may be {MOST_CELLS:,} at most. Fit fewer at a time.")
     columns = layout.columns(frame)
     finite, bad = np.isfinite(columns), np.zeros(len(table), bool)
     bad[used] = ~finite.all(axis=0)

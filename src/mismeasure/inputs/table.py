@@ -3,7 +3,7 @@
 import difflib
 import functools
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,13 @@ import pandas as pd
 
 from mismeasure.errors import InputError
 from mismeasure.inputs import cells
-from mismeasure.inputs.files import fold, read_file
+from mismeasure.inputs.files import read_file
+from mismeasure.inputs.grids import fold
 
 MOST_LEVELS = 200
+MOST_LEVELS_WITH_UNITS = (
+    12  # a few doses such as "10 mg" are categories, but not ages such as "48 y"
+)
 _OR_CATEGORIES = "Correct or empty the cell, or write C({}) if the column holds categories."
 
 
@@ -35,6 +39,8 @@ class Table:
         """An `optional` column that the data lack is empty, and is listed in `absent`."""
         wanted = list(dict.fromkeys([*wanted, *([] if by is None else [by])]))
         frame = _as_frame(data, [*wanted, *optional])
+        if isinstance(data, str | os.PathLike):
+            _refuse_twin_headers(frame.columns, wanted)
         headers = {fold(header) for header in frame.columns}
         self.absent = [
             name for name in optional if fold(name) not in headers and name not in wanted
@@ -49,6 +55,8 @@ class Table:
         if not len(frame):
             raise InputError("The data have no rows.")
         self._binary_words = frame.attrs.get("binary_words", {})
+        self._delimiter = frame.attrs.get("delimiter")
+        self._first_rows = frame.head(1000) if self._delimiter in (";", "\t") else pd.DataFrame()
         self._texts: dict[str, pd.Series] = {}
         self.faults: dict[int, str] = {}
         self.faulty = np.zeros(len(frame), bool)
@@ -98,9 +106,15 @@ class Table:
     @functools.cached_property
     def decimal_mark(self) -> cells.DecimalMark | None:
         texts = [self.text(name) for name in self.columns if self.is_text(name)]
-        if not any(text.str.contains(r"\d,\d").any() for text in texts):
+        commas = any(text.str.contains(r"\d,\d").any() for text in texts)
+        if not commas and not (self._delimiter and self._first_rows.size):
             return "."
-        return cells.decimal_mark(texts)
+        # Where the columns that are used leave it open, the file's others may settle it.
+        others = (cells.tidy(column) for _, column in self._first_rows.items())
+        shown = cells.marks_shown(texts) or cells.marks_shown(others)
+        if len(shown) == 1:
+            return shown.pop()
+        return None if commas or shown or self._delimiter == ";" else "."
 
     def numbers(self, name: str) -> np.ndarray:
         """A column that must hold numbers, with NaN where it is empty."""
@@ -114,8 +128,8 @@ class Table:
         self.refuse_cells(
             name,
             cells.ambiguous(text, self.decimal_mark),
-            "Its comma could mark decimals or thousands. Save the numbers with a decimal point "
-            "and no separator.",
+            "Its comma or point could mark decimals or thousands. Save the file with commas "
+            "between fields, and numbers with a decimal point and no separator.",
         )
         numbers, unreadable = cells.to_numbers(text, self.decimal_mark)
         remedy = remedy or "Correct it, or empty the cell if the value is missing."
@@ -170,20 +184,28 @@ class Table:
         kinds = counts.index.to_series()
         numerals = kinds.str.fullmatch(r"[-+−<>≤≥=~$€£ ]*[.,]?\d[\d.,eE\s+−-]*%?\*?")
         numerals &= ~kinds.str.fullmatch(r"\d+\s*(-\s*\d+|\+)|[<>≤≥]=?\s*\d+")  # age bands
+        if len(kinds) > MOST_LEVELS_WITH_UNITS:
+            numerals |= kinds.str.fullmatch(r"\d+([.,]\d+)? ?[a-zµ%][a-zA-Z/.²]*")
         codes = not self.all_text and len(kinds) <= 20 and kinds.str.fullmatch(r"\d{1,3}").all()
-        if counts[numerals].sum() >= 0.5 * counts[kinds != ""].sum() and not codes:
+        words = ~numerals & (kinds != "")
+        mostly = counts[numerals].sum() >= counts[words].sum() or numerals.sum() > 2 * words.sum()
+        if mostly and not codes:
             return pd.Series(self.parse(name, text, _OR_CATEGORIES.format(name)))
-        self._refuse_near_twins(name, text)
+        self._refuse_false_categories(name, text, kinds[words | numerals])
         return text.astype(object).where(text != "", np.nan)
 
-    def _refuse_near_twins(self, name: str, text: pd.Series) -> None:
-        levels = pd.Series(text.unique())
-        twins = levels[levels.str.casefold().duplicated()]
-        self.refuse_cells(
-            name,
-            text.isin(twins).to_numpy(bool),
-            "Another of its categories differs from this only in case. Make them agree, or write "
-            f"C({name}) to keep them apart.",
+    def _refuse_false_categories(self, name: str, text: pd.Series, levels: pd.Series) -> None:
+        def refuse(bad: pd.Series, remedy: str) -> None:
+            self.refuse_cells(name, text.isin(levels[bad]).to_numpy(bool), remedy)
+
+        refuse(levels.isin(cells.SPREADSHEET_ERRORS), "Correct it, or empty the cell.")
+        meanings = levels.str.casefold()
+        if meanings.isin(cells.YES_NO).all() and not meanings.str.len().eq(1).all():
+            meanings = meanings.map(cells.YES_NO)
+        refuse(
+            meanings.duplicated(),
+            "Another of its categories differs from this only in case or spelling. Make them "
+            f"agree, or write C({name}) to keep them apart.",
         )
 
     def _labels(self, text: pd.Series) -> pd.Series:
@@ -204,13 +226,25 @@ class Table:
         return codes, pd.Index(labels.to_numpy() if labels.dtype == "Int64" else labels)
 
 
+def _refuse_twin_headers(headers: pd.Index, wanted: Collection[str]) -> None:
+    """People type a file's headers in any case, so even an exact match leaves doubt."""
+    for name in wanted:
+        twins = [header for header in headers if fold(header) == fold(name)]
+        if len(twins) > 1 and not {str(twin).strip() for twin in twins} <= set(wanted):
+            raise _could_be_any(name, twins)
+
+
+def _could_be_any(name: str, headers: Iterable[object]) -> InputError:
+    twins = " and ".join(map(repr, headers))
+    return InputError(f"{name!r} could be any of the columns {twins}. Rename all but one.")
+
+
 def find_column(headers: pd.Index, name: str) -> int:
     """The position of the one header that is `name`, give or take case and stray spaces."""
     exact = [i for i, header in enumerate(headers) if str(header).strip() == name]
     found = exact or [i for i, header in enumerate(headers) if fold(header) == fold(name)]
     if len(found) > 1:
-        twins = " and ".join(repr(headers[i]) for i in found)
-        raise InputError(f"{name!r} could be any of the columns {twins}. Rename all but one.")
+        raise _could_be_any(name, headers[found])
     if not found:
         known = [str(header)[:40] for header in headers]
         close = difflib.get_close_matches(name, known, 1)

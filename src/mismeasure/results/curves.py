@@ -140,7 +140,8 @@ class TimeSummaries:
             plots.band(axis, curve["time"], curve, label or "fitted", f"C{place}")
             if np.all((lower == upper) | (upper == np.inf)):
                 steps = product_limit(lower[own], (lower == upper)[own], entry[own])
-                times, levels = [min(0, lower.min()), *steps["time"]], [1, *steps["survival"]]
+                times = [min(0, lower.min()), *steps["time"], lower[own].max()]
+                levels = np.pad([1, *steps["survival"]], (0, 1), "edge")
                 axis.step(times, levels, where="post", color=f"C{place}", linestyle=":")
         axis.set(
             xlabel="time",

@@ -162,10 +162,25 @@ class Fit:
     def to_arviz(self) -> Any:
         """The draws as ArviZ's InferenceData (0.23) or DataTree (1.x)."""
         groups: Any = self._arviz_groups()
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # 0.23 announces 1.0
-            import arviz
+        arviz = _arviz()
         return (
             arviz.from_dict(**groups)
             if arviz.__version__.startswith("0.")
             else arviz.from_dict(groups)
         )
+
+    def loo(self) -> Any:
+        """ArviZ's leave-one-out estimate of how well each outcome, or each test, is predicted."""
+        data = self.to_arviz()
+        if not hasattr(data, "log_likelihood"):
+            raise InputError(
+                "This fit keeps no log-likelihood by row. Regressions and censored trajectories "
+                "do, unless draws × rows are over the limit: then ask for fewer `draws`."
+            )
+        return _arviz().loo(data, pointwise=True)
+
+
+def _arviz() -> Any:
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # 0.23 announces 1.0
+        import arviz
+    return arviz

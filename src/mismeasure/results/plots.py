@@ -82,6 +82,9 @@ def forest(summaries: Mapping[str, pd.DataFrame]) -> Figure:
             row = summary.loc[name]
             axis.plot([row["lower"], row["upper"]], [place, place], color=f"C{place}")
             axis.plot(row["estimate"], place, "o", color=f"C{place}")
+        low, high = axis.get_xlim()
+        if abs(low + high) < 5 * (high - low):  # zero is near enough to be of interest
+            axis.axvline(0, color="0.6", linewidth=1, zorder=0)
         axis.set_yticks(range(len(summaries)), map(plain, summaries))
         axis.set(title=plain(name), ylim=(len(summaries) - 0.5, -0.5))
     return figure
@@ -97,7 +100,9 @@ def prior_and_posterior(draws: Mapping[str, np.ndarray], priors: Mapping[str, An
         axis.hist(
             draws[name].ravel(), 40, range=(low, high), density=True, alpha=0.6, label="posterior"
         )
-        axis.plot(grid, priors[name](grid), color="C1", label="prior")
+        density = priors[name](grid)
+        possible = density > 1e-9 * density.max()
+        axis.plot(grid[possible], density[possible], color="C1", label="prior")
         axis.set(title=plain(name), yticks=[])
     axes[0].legend(frameon=False)
     return figure

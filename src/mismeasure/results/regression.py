@@ -1,7 +1,6 @@
 """A fitted regression."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -201,12 +200,3 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
         if self._draws.vectors[..., 0].size * len(self._problem.positions) <= MOST_CELLS:
             groups["log_likelihood"] = {"outcome": self.log_likelihood()}
         return groups
-
-    def loo(self) -> Any:
-        """ArviZ's leave-one-out estimate of how well outcomes are predicted from readings."""
-        data = self.to_arviz()
-        if not hasattr(data, "log_likelihood"):
-            self.log_likelihood()  # it says which limit was passed
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            import arviz
-        return arviz.loo(data, pointwise=True)

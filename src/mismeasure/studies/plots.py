@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from mismeasure.results.plots import panels, plain
 
@@ -103,7 +103,10 @@ def mse_ratio(parameter: str, table: pd.DataFrame, settings: list[str]) -> Figur
             )
         axis.axhline(1, color="0.5", linewidth=1)
         axis.set(xlabel="true error variance", ylabel="naive MSE / corrected MSE", yscale="log")
-        axis.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        low, high = axis.get_ylim()
+        axis.yaxis.set_major_locator(
+            LogLocator(subs=(1, 2, 5)) if high > 6 * low else MaxNLocator(6)
+        )
         axis.yaxis.set_major_formatter("{x:g}")
         axis.yaxis.set_minor_formatter("")
         axis.set_title(
