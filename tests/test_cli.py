@@ -1,5 +1,10 @@
 import io
 import json
+import os
+import re
+import signal
+import subprocess
+import sys
 
 import pandas as pd
 import pytest
@@ -88,3 +93,34 @@ def test_a_header_cannot_become_a_spreadsheet_formula(tmp_path, capsys):
         == 0
     )
     assert "\n'=1+2," in capsys.readouterr().out
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs a pseudo-terminal")
+def test_a_terminal_shows_progress_and_ctrl_c_keeps_the_finished_chunks(tmp_path):
+    import pty
+    import termios
+
+    (tmp_path / "design.py").write_text(
+        # A shell that runs the tests in the background tells its children to ignore Ctrl-C.
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "import dataclasses, mismeasure as mm\n"
+        "study = mm.load_study('validation')\n"
+        "study = dataclasses.replace(study, analyses={'naive': study.analyses['naive']})\n"
+    )
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
+    arguments = ["study", "design.py:study", "--replicates", "1000000", "--out", "out"]
+    with (
+        subprocess.Popen(
+            [sys.executable, "-m", "mismeasure", *arguments],
+            cwd=tmp_path,
+            stderr=terminal,
+        ) as process,
+        open(screen, "rb", buffering=0) as shown,
+    ):
+        os.close(terminal)
+        while not re.search(rb"[1-9]\d*/4000000", shown.read(4096)):
+            pass
+        process.send_signal(signal.SIGINT)
+        assert process.wait(timeout=60) == 130
+    assert len(pd.read_parquet(tmp_path / "out" / "chunks")) >= 128

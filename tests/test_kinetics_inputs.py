@@ -234,3 +234,8 @@ def test_a_fault_in_one_group_leaves_the_others_usable():
 def test_bad_arguments_are_refused(changes, message):
     with pytest.raises(mm.InputError, match=message):
         pose(**changes)
+
+
+def test_labels_that_differ_only_in_case_are_pointed_out():
+    assert "differ only in case" not in notes(CLEAN)
+    assert "differ only in case" in notes(with_cell("É", "id", row=10))

@@ -7,12 +7,11 @@ import itertools
 import struct
 import warnings
 import zipfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import charset_normalizer
-import numpy as np
 import pandas as pd
 from python_calamine import CalamineError
 
@@ -38,7 +37,7 @@ def _read_text(path: Path, wanted: Collection[str]) -> pd.DataFrame:
     decoded = charset_normalizer.from_bytes(
         path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0
     ).best()
-    if decoded is None or "\0" in (text := str(decoded))[:100]:
+    if decoded is None or "\0" in (text := str(decoded))[:2]:
         raise InputError(
             f"{path} is not UTF-8, Windows-1252, or UTF-16 with a byte order mark. Save it as "
             "UTF-8 CSV."
@@ -56,20 +55,28 @@ def _read_text(path: Path, wanted: Collection[str]) -> pd.DataFrame:
 
     delimiter = max(_DELIMITERS, key=header_under)
     reader, header = read(delimiter), -header_under(delimiter)[1]
-    rows, lines = [], [1]
-    for row in reader:
-        rows.append(row)
-        lines.append(reader.line_num + 1)
-    rows, places = rows[header:], pd.Index(lines[header:-1], name="line")
-    if not rows or not "".join(rows[0]).strip():
+    lines: list[int] = []
+    fields: list[int] = []
+
+    def rows() -> Iterator[list[str]]:
+        line = 1
+        for number, row in enumerate(reader):
+            if number >= header:
+                lines.append(line)
+                fields.append(len(row))
+                if reader.line_num > line:
+                    _refuse_stray_quote(row, line, delimiter, fields[0])
+                yield row
+            line = reader.line_num + 1
+
+    grid = grids.as_text(rows())
+    if grid.empty or not "".join(grid.iloc[0]).strip():
         raise InputError(f"{path} has no header with the columns {', '.join(wanted)}.")
-    for number in np.flatnonzero(np.diff(lines[header:]) > 1):
-        _refuse_stray_quote(rows[number], places[number], delimiter, len(rows[0]))
-    table = grids.as_table(rows, places)
-    _refuse_ragged(table, pd.Series(map(len, rows), places))
+    table = grids.as_table(grid.set_axis(pd.Index(lines, name="line")))
+    _refuse_ragged(table, pd.Series(fields, lines))
     grids.refuse_summary_rows(table)
     table.attrs["delimiter"] = delimiter
-    return table.iloc[:, : len(rows[0])]
+    return table.iloc[:, : fields[0]]
 
 
 def _refuse_stray_quote(row: list[str], line: int, delimiter: str, width: int) -> None:
@@ -90,7 +97,7 @@ def _refuse_ragged(table: pd.DataFrame, fields: pd.Series) -> None:
     if short.sum() <= max(1, 0.05 * len(table)) and (table.iloc[:, width - 1] != "")[~short].all():
         odd |= short
     if odd.any():
-        line = odd.idxmax()
+        line = table.index[int(odd.argmax())]
         remedy = "Give it one field for each column, and quote any that holds the delimiter."
         if (fields == width + 1).all():
             remedy = "If each line starts with R's row name, save it with row.names = FALSE."
@@ -120,7 +127,7 @@ def _read_workbook(path: Path, wanted: Collection[str]) -> pd.DataFrame:
         if any(rows):
             header = grids.header_row(rows, wanted)
             places = pd.RangeIndex(header + 1, len(rows) + 1, name="row")
-            found[name] = grids.as_table(rows[header:], places)
+            found[name] = grids.as_table(grids.as_text(rows[header:]).set_axis(places))
     complete = [name for name in found if grids.matches(found[name], wanted) == len(wanted)]
     if len(complete) > 1:
         raise InputError(

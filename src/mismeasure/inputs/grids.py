@@ -1,6 +1,9 @@
 """Find the table in a grid of cells: below its titles, above its notes, and with no stray rows."""
 
+import itertools
+import re
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,7 +12,7 @@ from mismeasure.errors import InputError
 
 MOST_TITLE_ROWS = 100
 MOST_FOOTER_ROWS = 20
-_NOTE = r"(?s)[*#†].*|.*\pL.*: .*"
+_WORDS, _NOTE = r"[^\W\d_] ", r"^[*†]|^# |[^\W\d_]: "
 _SUMMARY = r"((grand |column )?totals?|sum|mean|average|median|(std|standard)\.? ?dev[a-z.]*):?"
 
 
@@ -27,24 +30,31 @@ def header_row(rows: Sequence[Iterable[object]], wanted: Collection[str]) -> int
     return max(candidates, key=lambda number: matches(rows[number], wanted), default=0)
 
 
-def as_table(rows: Sequence[Sequence[object]], places: pd.Index) -> pd.DataFrame:
-    """Text cells under the first row's headers. `places` numbers the rows as their file does."""
-    width = max(map(len, rows))
-    even = [row if len(row) == width else [*row, *[""] * (width - len(row))] for row in rows]
-    grid = pd.DataFrame(even, places, dtype=object).astype("string[pyarrow]").fillna("")
+def as_text(rows: Iterable[Sequence[object]]) -> pd.DataFrame:
+    """Rows of any lengths as a grid of text. Python's own strings are held for a few at a time."""
+    slabs, remaining = [], iter(rows)
+    while slab := list(itertools.islice(remaining, 5000)):
+        columns = itertools.zip_longest(*slab)
+        arrays = {k: pd.array(column, "string[pyarrow]") for k, column in enumerate(columns)}
+        slabs.append(pd.DataFrame(arrays, range(len(slab))))
+    return pd.concat(slabs or [pd.DataFrame()], ignore_index=True).fillna("")
+
+
+def as_table(grid: pd.DataFrame) -> pd.DataFrame:
+    """The cells under the grid's first row, which holds their headers."""
     cells = grid.iloc[1:].set_axis(pd.Index(grid.iloc[0].tolist()), axis=1)
     filled = np.zeros(cells.shape, bool)
     for place, (_, column) in enumerate(cells.items()):
         filled[:, place] = column.str.strip() != ""
-    kept = filled.any(axis=1)
+    kept: Any = filled.any(axis=1)
     for row in np.flatnonzero(kept)[::-1][:MOST_FOOTER_ROWS]:
-        first = cells.iloc[row : row + 1, filled[row].argmax()].str.strip()
+        first = str(cells.iloc[row, filled[row].argmax()]).strip()
         apart = row > 0 and not filled[:row][-MOST_FOOTER_ROWS:].any(axis=1).all()
-        is_prose = first.str.fullmatch(r"(?s).*\pL.* .*" if apart else _NOTE).all()
+        is_prose = re.search(_WORDS if apart else _NOTE, first)
         if not (is_prose and filled[row].sum() == 1 < cells.shape[1]):
             break
         kept[row] = False
-    table = cells[kept]
+    table = cells.loc[kept]
     table.attrs["all_text"] = True
     return table
 
@@ -52,12 +62,13 @@ def as_table(rows: Sequence[Sequence[object]], places: pd.Index) -> pd.DataFrame
 def refuse_summary_rows(table: pd.DataFrame) -> None:
     """A last row of totals or means would pass for one more person."""
     for place, row in table.tail(6).iterrows():
-        words = row.str.strip().reset_index(drop=True)
-        label = words[words != ""].head(1)
-        if label.str.fullmatch(f"(?i){_SUMMARY}").all():
-            [(column, word)] = label.items()
-            if (table.iloc[:, column].str.strip() == word).sum() == 1:  # or it is a category
-                raise InputError(
-                    f"In {table.index.name} {place}, {word!r} looks like a summary of the rows "
-                    "above. Delete the summary rows, or rename this one."
-                )
+        column, word = next(
+            ((k, cell.strip()) for k, cell in enumerate(row) if cell.strip()), (0, "")
+        )
+        if not re.fullmatch(_SUMMARY, word.lower()):
+            continue
+        if (table.iloc[:, column].str.strip() == word).sum() == 1:  # or it is a category
+            raise InputError(
+                f"In {table.index.name} {place}, {word!r} looks like a summary of the rows above. "
+                "Delete the summary rows, or rename this one."
+            )
