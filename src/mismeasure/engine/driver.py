@@ -217,7 +217,7 @@ class _Attempt:
 
     def _blocks_needed(self, blocks: int, ess: np.ndarray, at_least: float) -> np.ndarray:
         """When to look next: diagnostics cost about as much as the fastest draws do."""
-        growth = 1.1 * self.run.ess / np.maximum(np.nan_to_num(ess), 1)
+        growth = self.run.ess / np.maximum(np.nan_to_num(ess), 1)
         needed = np.clip(blocks * growth, at_least, max(8, self.run.ess / 125, 4 * blocks))
         if not on_cpu():  # where each length of run is compiled, so two in each doubling will do
             unit = 2 ** np.maximum(np.floor(np.log2(needed)) - 1, 0)
