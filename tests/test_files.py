@@ -155,8 +155,16 @@ def test_ambiguous_files_are_refused(content, message, tmp_path):
 
 def test_an_unused_column_may_show_the_decimal_mark(tmp_path):
     (tmp_path / "data.csv").write_text("metres;dose;y\n961;1,250;8,49\n1.261;2,500;7,68\n")
-    for name, numbers in {"metres": [961, 1261], "dose": [1.25, 2.5]}.items():
-        assert Table(tmp_path / "data.csv", [name]).numbers(name).tolist() == numbers
+    assert Table(tmp_path / "data.csv", ["dose"]).numbers("dose").tolist() == [1.25, 2.5]
+    assert Table(tmp_path / "data.csv", ["metres", "y"]).numbers("metres").tolist() == [961, 1261]
+    with pytest.raises(mm.InputError, match="decimals or thousands"):
+        Table(tmp_path / "data.csv", ["metres"]).numbers("metres")
+
+
+def test_a_very_wide_file_is_read(tmp_path):
+    filler = "x" * 70_000
+    (tmp_path / "data.csv").write_text(f"dose,a,b\n1,{filler},{filler}\n2,,\n")
+    assert Table(tmp_path / "data.csv", ["dose"]).numbers("dose").tolist() == [1, 2]
 
 
 def test_a_workbooks_error_is_not_an_empty_cell(tmp_path):

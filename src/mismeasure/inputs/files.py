@@ -29,7 +29,7 @@ def read_file(path: Path, wanted: Collection[str]) -> pd.DataFrame:
         raise
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (ValueError, csv.Error, struct.error, zipfile.BadZipFile, CalamineError) as error:
+    except (ValueError, struct.error, zipfile.BadZipFile, CalamineError) as error:
         raise InputError(f"Cannot read {path}: {str(error).strip()}") from error
 
 
@@ -42,32 +42,25 @@ def _read_text(path: Path, wanted: Collection[str]) -> pd.DataFrame:
             f"{path} is not UTF-8, Windows-1252, or UTF-16 with a byte order mark. Save it as "
             "UTF-8 CSV."
         )
-
-    def read(delimiter: str) -> Any:
-        return csv.reader(
-            io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True
-        )
-
-    def header_under(delimiter: str) -> tuple[int, int, int]:
-        rows = list(itertools.islice(read(delimiter), grids.MOST_TITLE_ROWS)) or [[]]
-        row = grids.header_row(rows, wanted)
-        return grids.matches(rows[row], wanted), -row, len(rows[row])
-
-    delimiter = max(_DELIMITERS, key=header_under)
-    reader, header = read(delimiter), -header_under(delimiter)[1]
-    lines: list[int] = []
-    fields: list[int] = []
+    delimiter, header = _find_header(text[:2_000_000], wanted)
+    reader, lines, fields = _split(text, delimiter), [], list[int]()
 
     def rows() -> Iterator[list[str]]:
         line = 1
-        for number, row in enumerate(reader):
-            if number >= header:
-                lines.append(line)
-                fields.append(len(row))
-                if reader.line_num > line:
-                    _refuse_stray_quote(row, line, delimiter, fields[0])
-                yield row
-            line = reader.line_num + 1
+        try:
+            for number, row in enumerate(reader):
+                if number >= header:
+                    lines.append(line)
+                    fields.append(len(row))
+                    if reader.line_num > line and _holds_rows(row, delimiter, fields[0]):
+                        raise csv.Error
+                    yield row
+                line = reader.line_num + 1
+        except csv.Error as error:  # the reader's own is for a cell of over 131,072 characters
+            raise InputError(
+                f"A quotation mark in line {line} takes in the rows below it, or a cell there is "
+                "far too long. Remove the mark, or close it on the same line."
+            ) from error
 
     grid = grids.as_text(rows())
     if grid.empty or not "".join(grid.iloc[0]).strip():
@@ -79,21 +72,36 @@ def _read_text(path: Path, wanted: Collection[str]) -> pd.DataFrame:
     return table.iloc[:, : fields[0]]
 
 
-def _refuse_stray_quote(row: list[str], line: int, delimiter: str, width: int) -> None:
-    """A cell may span lines, but not ones that look like rows of the table."""
-    for cell in row:
-        breaks = cell.rstrip("\n").count("\n")
-        if breaks and cell.replace(", ", "").count(delimiter) >= 0.8 * breaks * (width - 1):
-            raise InputError(
-                f"A quotation mark in line {line} takes in the rows below it. Remove it, or close "
-                "it on the same line."
-            )
+def _split(text: str, delimiter: str) -> Any:
+    return csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+
+
+def _find_header(text: str, wanted: Collection[str]) -> tuple[str, int]:
+    """The delimiter and the row that show the most `wanted` columns."""
+    found = {}
+    for delimiter in _DELIMITERS:
+        rows: list[list[str]] = []
+        with contextlib.suppress(csv.Error):  # under the wrong one, a wide row is too long a cell
+            rows.extend(itertools.islice(_split(text, delimiter), grids.MOST_TITLE_ROWS))
+        row = grids.header_row(rows, wanted)
+        headers = rows[row] if rows else []
+        found[delimiter, row] = grids.matches(headers, wanted), -row, len(headers)
+    return max(found, key=found.__getitem__)
+
+
+def _holds_rows(row: list[str], delimiter: str, width: int) -> bool:
+    """Whether a cell spans lines that have about as many delimiters as the table's do."""
+    breaks = [cell.rstrip("\n").count("\n") for cell in row]
+    return any(
+        count and cell.replace(", ", "").count(delimiter) >= 0.8 * count * (width - 1)
+        for cell, count in zip(row, breaks, strict=True)
+    )
 
 
 def _refuse_ragged(table: pd.DataFrame, fields: pd.Series) -> None:
     """Lines may add empty fields or leave them off, but an odd one out has its values shifted."""
     width, fields = fields.iloc[0], fields[table.index]
-    odd, short = (table.iloc[:, width:] != "").any(axis=1), fields < width
+    odd, short = (table.iloc[:, width:] != "").any(axis=1), fields.between(2, width - 1)
     if short.sum() <= max(1, 0.05 * len(table)) and (table.iloc[:, width - 1] != "")[~short].all():
         odd |= short
     if odd.any():

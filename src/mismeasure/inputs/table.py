@@ -16,9 +16,7 @@ from mismeasure.inputs.files import read_file
 from mismeasure.inputs.grids import fold
 
 MOST_LEVELS = 200
-MOST_LEVELS_WITH_UNITS = (
-    12  # a few doses such as "10 mg" are categories, but not ages such as "48 y"
-)
+MOST_LEVELS_WITH_UNITS = 12  # doses such as "10 mg" may be categories, but not ages such as "48 y"
 _OR_CATEGORIES = "Correct or empty the cell, or write C({}) if the column holds categories."
 
 
@@ -107,14 +105,16 @@ class Table:
     def decimal_mark(self) -> cells.DecimalMark | None:
         texts = [self.text(name) for name in self.columns if self.is_text(name)]
         commas = any(text.str.contains(r"\d,\d").any() for text in texts)
-        if not commas and not (self._delimiter and self._first_rows.size):
+        if not commas and self._first_rows.empty:
             return "."
-        # Where the columns that are used leave it open, the file's others may settle it.
-        others = (cells.tidy(column) for _, column in self._first_rows.items())
-        shown = cells.marks_shown(texts) or cells.marks_shown(others)
-        if len(shown) == 1:
-            return shown.pop()
-        return None if commas or shown or self._delimiter == ";" else "."
+        if shown := cells.marks_shown(texts):
+            return shown.pop() if len(shown) == 1 else None
+        # The file's other columns may confirm a decimal mark, but are too weak to imply thousands.
+        others = cells.marks_shown(cells.tidy(column) for _, column in self._first_rows.items())
+        points = any(text.str.contains(r"\d\.\d").any() for text in texts)
+        if commas:
+            return "," if others == {","} and not points else None
+        return "." if "." in others or (not others and self._delimiter != ";") else None
 
     def numbers(self, name: str) -> np.ndarray:
         """A column that must hold numbers, with NaN where it is empty."""
