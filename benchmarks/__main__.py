@@ -145,14 +145,14 @@ def features(folder: Path, only: list[str]) -> Rows:
 def scaling(folder: Path, only: list[str]) -> Rows:
     """Jobs at two sizes, ten times apart, and a study on one core and on all."""
     sizes = {"fit/gaussian": 20_000, "fit/binomial": 20_000, "covariates": 3, "peers/kinetics": 50}
-    sizes |= {"predict": 2000, "own model": 2000, "linear study": 2048, "validation": 128}
+    sizes |= {"predict": 2000, "own model": 2000, "linear study": 512, "validation": 64}
     for name, size in sizes.items():
         if not only or name.split("/")[-1] in only:
-            for each in (size, 10 * size):
-                yield {"job": name, "size": each} | run_job(name, each)[0]
+            for each, found in zip((size, 10 * size), run_job(name, size, 10 * size), strict=True):
+                yield {"job": name, "size": each} | found
     if shutil.which("taskset") and (not only or "validation" in only):
-        [found] = run_job("validation", 1280, prefix=["taskset", "-c", "0"])
-        yield {"job": "validation, one core", "size": 1280} | found
+        _, found = run_job("validation", 64, 640, prefix=["taskset", "-c", "0"])
+        yield {"job": "validation, one core", "size": 640} | found
 
 
 def throughput(folder: Path, only: list[str]) -> Rows:

@@ -240,8 +240,9 @@ def test_default_priors_cover(m, error_sd, recwarn):
 @pytest.mark.parametrize("term", ["me(w, sd=1.5)", "me(w, w2)"])
 def test_the_fast_sampler_serves_a_low_reliability(term):
     data, formula = linear_data(error_sd=1.5, seed=1), f"y ~ {term} + z"
-    fast = mm.fit(formula, data, sampler="independence", ess=4000)
-    assert_same_posterior(fast.summary(), mm.fit(formula, data, sampler="gibbs").summary())
+    # The slope has a long tail, so its SD takes many draws to pin down.
+    fast, gibbs = (mm.fit(formula, data, sampler=s, ess=20_000) for s in ("independence", "gibbs"))
+    assert_same_posterior(fast.summary(), gibbs.summary())
 
 
 def test_an_exposure_model_needs_a_term():
