@@ -60,7 +60,7 @@ def framingham_like(sets: int) -> pd.DataFrame:
     frame = pd.concat(frames, ignore_index=True)
     second, third = np.exp(frame.w1) + 50, np.exp(frame.w2) + 50
     readings = {"SBP21": second, "SBP22": second, "SBP31": third, "SBP32": third}
-    return frame.assign(**readings, AGE=frame.age, FIRSTCHD=frame.y.astype(int))
+    return frame[["set"]].assign(**readings, AGE=frame.age, FIRSTCHD=frame.y.astype(int))
 
 
 def leukemia_like(sets: int) -> pd.DataFrame:
