@@ -170,9 +170,8 @@ def agreement(folder: Path, only: list[str]) -> Rows:
     """The tests against reference results, on this device."""
     tests = Path(__file__).parents[1] / "tests"
     files = [tests / f"test_{name}.py" for name in ("cases", "kinetics", "regression", "engine")]
-    chosen = ["-k", " or ".join(only)] if only else []
     finished = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", *chosen, *files], capture_output=True, text=True
+        [sys.executable, "-m", "pytest", "-q", *files], capture_output=True, text=True
     )
     print(finished.stdout, file=sys.stderr)
     yield {"passed": finished.returncode == 0, "pytest": finished.stdout.splitlines()[-1]}
