@@ -25,7 +25,7 @@ BAD_INPUT, NOT_CONVERGED, INTERRUPTED = 2, 3, 130
 def run() -> int:
     """`main`, for a process that does nothing else."""
     # Importing and tracing make millions of objects that live on, which the collector would keep
-    # looking through, and once more at exit. That is a fifth of a short fit's time.
+    # looking through, and once more at exit.
     gc.set_threshold(200_000, 20)
     os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a result must not be lost for want of a ×

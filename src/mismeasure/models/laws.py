@@ -53,7 +53,7 @@ log_logistic.defjvps(lambda tangent, _, x: tangent * jax.nn.sigmoid(-x))
 
 @jax.custom_jvp
 def log_ndtr(z: Array) -> Array:
-    """log Φ(z), from one erfc and one log. JAX's takes three times as long."""
+    """log Φ(z), from one erfc and one log. JAX's is slower, with three whole branches."""
     edge = _FAR_TAIL[jnp.result_type(z, 0.0).itemsize]
     tail, far = jax.lax.erfc(jnp.abs(z) * math.sqrt(0.5)) / 2, jnp.minimum(z, edge)
     within = jnp.where(z < edge, _mills_ratio(far) / math.sqrt(2 * math.pi), tail)
