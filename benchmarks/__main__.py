@@ -17,11 +17,17 @@ import pandas as pd
 
 from benchmarks import data, jobs
 from benchmarks.peers import cost
-from mismeasure.results import plots
+from mismeasure.posterior import plots
 
 PEERS = Path(__file__).parent / "peers"
 COMMAND = [sys.executable, "-m", "mismeasure"]
 CACHE_ALL = "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"
+AGREEMENT = (
+    "test_cases.py",
+    "trajectories/test_kinetics.py",
+    "regression/test_regression.py",
+    "engine",
+)
 ROWS, SETS = (500, 5000), (16, 160)
 Rows = Iterator[dict[str, Any]]
 # Each job's size, its data, and on how many of its data sets each peer is timed.
@@ -169,7 +175,7 @@ def throughput(folder: Path, only: list[str]) -> Rows:
 def agreement(folder: Path, only: list[str]) -> Rows:
     """The tests against reference results, on this device."""
     tests = Path(__file__).parents[1] / "tests"
-    files = [tests / f"test_{name}.py" for name in ("cases", "kinetics", "regression", "engine")]
+    files = [tests / name for name in AGREEMENT]
     finished = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *files], capture_output=True, text=True
     )

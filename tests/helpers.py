@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pandas as pd
 
-from mismeasure.analysis import Analysis
 from mismeasure.engine.batching import take
-from mismeasure.inputs.table import Table
+from mismeasure.regression.analysis import RegressionAnalysis
+from mismeasure.tables.table import Table
 
 ROMANN = {"coefficients": "flat", "variances": "InverseGamma(0.5, 0.5)"}
 VALIDATED = "y ~ me(w, reference=x) + z"
@@ -34,12 +34,12 @@ def linear_data(n=250, m=50, error_sd=0.5, seed=0, groups=1):
 
 def pose(formula, data, **arguments):
     """The checked problem, with nothing fitted."""
-    analysis = Analysis.of(formula, **arguments)
+    analysis = RegressionAnalysis.of(formula, **arguments)
     return analysis.pose(Table(data, analysis.columns))
 
 
 def prepared(problem, compressed=True):
-    from mismeasure.models.preparation import prepare
+    from mismeasure.regression.preparation import prepare
 
     sample = take(problem.batches[0].sample, 0)
     sample = sample if compressed else sample._replace(pattern=None)

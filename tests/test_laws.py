@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
 import mismeasure as mm
-from mismeasure.models.families import FAMILIES
-from mismeasure.models.laws import log_ndtr
+from mismeasure.laws import log_ndtr
+from mismeasure.regression.outcomes.families import FAMILIES
 
 pytestmark = pytest.mark.usefixtures("float64")
 

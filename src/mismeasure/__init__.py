@@ -5,17 +5,17 @@ from typing import Any
 
 # Names load on first use, so that importing the package starts no JAX backend.
 _EXPORTS = {
-    "custom": ["Model", "sample", "sample_many"],
+    "custom.sampling": ["Model", "sample", "sample_many"],
     "errors": ["ConvergenceWarning", "DataWarning", "InputError"],
-    "estimators.simex": ["SimexOptions"],
-    "fitting": ["compare", "fit", "fit_many"],
-    "lifetimes": ["kaplan_meier", "life_table", "log_rank"],
-    "models.kinetics.simulator": ["simulate_kinetics"],
-    "results.fit": ["Fit"],
+    "regression.estimators.simex": ["SimexOptions"],
+    "regression.fitting": ["compare", "fit", "fit_many"],
+    "lifetimes.summaries": ["kaplan_meier", "life_table", "log_rank"],
+    "trajectories.model.simulator": ["simulate_kinetics"],
+    "posterior.fit": ["Fit"],
     "studies": ["load_study"],
     "studies.calibration_check": ["sbc"],
     "studies.study": ["Study"],
-    "trajectories": ["kinetics", "kinetics_many"],
+    "trajectories.fitting": ["kinetics", "kinetics_many"],
 }
 _SUBMODULES = ["datasets", "densities"]
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -17,7 +17,7 @@ from mismeasure.errors import InputError
 from mismeasure.studies import BUILT_IN, load_study
 
 if TYPE_CHECKING:
-    from mismeasure.results.fit import Fit
+    from mismeasure.posterior.fit import Fit
 
 BAD_INPUT, NOT_CONVERGED, INTERRUPTED = 2, 3, 130
 
@@ -164,20 +164,20 @@ def _number_or_text(text: str) -> float | str:
 
 
 def _fit(options: Sequence[str] = (), **arguments: Any) -> int:
-    from mismeasure.fitting import fit
+    from mismeasure.regression.fitting import fit
 
     read = {key: _option(text) for key, text in _pairs("--option", options).items()}
     return _run_fit(fit, options=read or None, **arguments)
 
 
 def _kinetics(**arguments: Any) -> int:
-    from mismeasure.trajectories import kinetics
+    from mismeasure.trajectories.fitting import kinetics
 
     return _run_fit(kinetics, **arguments)
 
 
 def _study(name: str, style: str, **arguments: Any) -> int:
-    from mismeasure.results.tables import to_csv
+    from mismeasure.posterior.tables import to_csv
 
     result = load_study(name).run(**arguments)
     if result.remaining:
@@ -195,7 +195,7 @@ def _run_fit(
     overwrite: bool = False,
     **arguments: Any,
 ) -> int:
-    from mismeasure.results import saving
+    from mismeasure.posterior import saving
 
     if out is not None:
         saving.refuse_to_overwrite(out, overwrite)

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from mismeasure.models.families import FAMILIES, LocationScale
-from mismeasure.models.kinetics.density import Assay, reading_log_density, triangle
-from mismeasure.models.laws import Censoring, Response, censored_log_likelihood
-from mismeasure.settings import one_of
+from mismeasure.laws import Censoring, Response, censored_log_likelihood
+from mismeasure.posterior.settings import one_of
+from mismeasure.regression.outcomes.families import FAMILIES, LocationScale
+from mismeasure.trajectories.model.density import Assay, reading_log_density, triangle
 
 __all__ = ["Assay", "censored", "reading_log_density", "triangle"]
 

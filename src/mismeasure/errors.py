@@ -1,5 +1,8 @@
 """The exceptions and warnings that users meet."""
 
+import warnings
+from collections.abc import Iterable
+
 
 class InputError(ValueError):
     """The data, the formula or an argument cannot be used. The message gives the remedy."""
@@ -11,3 +14,8 @@ class DataWarning(UserWarning):
 
 class ConvergenceWarning(UserWarning):
     """A fit failed its checks, so its figures are not to be trusted."""
+
+
+def warn_of(notes: Iterable[str], depth: int = 3) -> None:
+    for note in notes:
+        warnings.warn(note, DataWarning, stacklevel=depth)

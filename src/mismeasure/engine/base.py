@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 BLOCK_LENGTH = 128  # draws per chain from one compiled call
@@ -61,6 +62,10 @@ class Model:
     def report(self, position: Array, data: Any) -> Array:
         """The parameters that users see, as one vector."""
         raise NotImplementedError
+
+    def monitored(self, data: Any) -> slice | np.ndarray:
+        """Which of those must converge. A mixture's components, for one, need not."""
+        return slice(None)
 
     def latent(self, position: Array, data: Any) -> Array | None:
         """Further quantities, whose draws NUTS keeps thinned, and which need not converge."""

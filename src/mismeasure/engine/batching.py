@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import math
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -195,3 +196,9 @@ def in_chunks(function: Callable[..., Any], size: int, *batch: Any) -> Any:
             return result
 
         return concatenate(in_parallel(run, range(0, total, size)))
+
+
+def padded_length(rows: int) -> int:
+    """One of four lengths in each doubling, so that a slightly different n compiles nothing."""
+    step = 2 ** max(4, math.ceil(math.log2(max(rows, 1))) - 3)
+    return -(-rows // step) * step

@@ -23,6 +23,7 @@ from mismeasure.engine.batching import (
 )
 from mismeasure.engine.compiling import Effort
 from mismeasure.engine.history import Assessment, History
+from mismeasure.engine.ladder import climb
 from mismeasure.engine.mode import audit, find_mode, stay_at_start
 
 MOST_RHAT = 1.01
@@ -59,44 +60,14 @@ class Posterior(NamedTuple):
 def sample(
     model: Model, data: Any, keys: np.ndarray, samplers: Sequence[Sampler], run: Run
 ) -> Posterior:
-    """Sample every data set with the first sampler, and those that mix badly with the next.
+    """Sample every data set with the first sampler, and those that mix badly with the next."""
 
-    Where the model finds its own approximation too coarse, the same sampler runs again on the
-    refined model.
-    """
-    pending = {(0, 0): np.arange(len(keys))}
-    models, results = [model], None
-    while pending:
-        fineness, sturdiness = min(pending)
-        index = pending.pop((fineness, sturdiness))
-        attempt = _Attempt(models[fineness], samplers[sturdiness], run, models[fineness].work(data))
-        found = in_chunks(attempt, attempt.chunk_size(len(index)), take(data, index), keys[index])
-        found.fineness[:] = fineness
-        results = results or found
-        for whole, part in zip(results, found, strict=True):
-            whole[index] = part
+    def attempt(model: Model, sturdiness: int, index: np.ndarray) -> Posterior:
+        own = _Attempt(model, samplers[sturdiness], run, model.work(data), model.monitored(data))
+        return in_chunks(own, own.chunk_size(len(index)), take(data, index), keys[index])
 
-        if fineness + 1 == len(models) and (finer := models[fineness].refined()):
-            models.append(finer)
-        for status in np.unique(found.status):
-            if stage := _retry(status, fineness, sturdiness, len(models), samplers):
-                failed = index[found.status == status]
-                pending[stage] = np.union1d(pending.get(stage, failed), failed)
-    assert results is not None
-    return results
-
-
-def _retry(
-    status: Status, fineness: int, sturdiness: int, models: int, samplers: Sequence[Sampler]
-) -> tuple[int, int] | None:
-    """The model and the sampler to try next, if any could help."""
-    if status in (Status.INEXACT, Status.NO_MODE) and fineness + 1 < models:
-        return fineness + 1, sturdiness
-    mixed_badly = status in (Status.NOT_MIXED, Status.DIVERGENT, Status.HEAVY_TAILS)
-    for place in range(sturdiness + 1, len(samplers)):
-        if mixed_badly or (status == Status.NO_MODE and not samplers[place].from_mode):
-            return fineness, place
-    return None
+    posterior, fineness = climb(model, len(keys), attempt, samplers)
+    return posterior._replace(fineness=fineness)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +78,7 @@ class _Attempt:
     sampler: Sampler
     run: Run
     work: int
+    monitored: slice | np.ndarray
 
     @property
     def block_size(self) -> int:
@@ -177,7 +149,7 @@ class _Attempt:
             if not ready.size:
                 continue
             found = history.assess(active[ready])
-            ess = np.fmin.reduce(found.summary[..., _ESS], axis=1)
+            ess = np.fmin.reduce(found.summary[:, self.monitored, _ESS], axis=1)
             due[ready] = self._blocks_needed(blocks, ess, at_least=1.2 * blocks)
             ended = self._mixed(found.summary) | self._hopeless(blocks, ess, found.divergences)
             if ended.any():
@@ -233,6 +205,7 @@ class _Attempt:
 
     def _mixed(self, summary: np.ndarray) -> np.ndarray:
         ess = min(LEAST_ESS, self.run.ess) if self.run.draws else self.run.ess
+        summary = summary[:, self.monitored]
         mixed = (summary[..., _ESS] >= ess) & (summary[..., _RHAT] <= MOST_RHAT)
         # A correlation matrix's diagonal, for one, is constant.
         constant = summary[..., 1] <= 1e-14 * np.abs(summary[..., 0])

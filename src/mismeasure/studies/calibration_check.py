@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import chdtrc
 
-from mismeasure.custom import element_names
+from mismeasure.custom.sampling import element_names
 from mismeasure.engine.batching import in_parallel
 from mismeasure.errors import InputError
-from mismeasure.settings import checked_seed, whole_number
-from mismeasure.studies.design import analyse, simulate_replicates
+from mismeasure.posterior.settings import checked_seed, whole_number
+from mismeasure.studies.design import analysis_of, simulate_replicates
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -57,7 +57,7 @@ class CalibrationCheck:
         """Rank histograms, over the band that holds 99% of a uniform one's bars."""
         from scipy.stats import binom
 
-        from mismeasure.results import plots
+        from mismeasure.posterior import plots
 
         names = self.ranks.columns[: plots.MOST_PANELS]
         figure, axes = plots.panels(len(names))
@@ -93,8 +93,8 @@ def sbc(
         names = element_names({name: values.shape[1:] for name, values in truth.items()})
         columns = np.hstack([values.reshape(len(numbers), -1) for values in truth.values()])
         truth = dict(zip(names, columns.T, strict=True))
-        outcome = analyse(analysis, data, numbers, str(seed), keep_draws=True)
-        if outcome.draws is None or not truth.keys() <= set(outcome.parameters):
+        outcome = analysis_of(analysis).fit_replicates(data, numbers, str(seed), keep_draws=True)
+        if "rhat" not in outcome.statistics or not truth.keys() <= set(outcome.parameters):
             raise InputError(
                 f"sbc needs a Bayesian analysis, and parameters among {outcome.parameters}."
             )

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import numbers
+import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,18 +14,21 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from mismeasure.analysis import Analysis, Outcome
-from mismeasure.custom import Model, probe, sample_batch
 from mismeasure.engine.batching import concatenate, keys_for, on_cpu, take, to_host
 from mismeasure.engine.compiling import ONE_AT_A_TIME
 from mismeasure.engine.diagnostics import STATISTICS
 from mismeasure.errors import InputError
-from mismeasure.inputs.table import Table
+from mismeasure.posterior.analysis import Analysis
 
 RESERVED = (
     *("analysis", "replicate", "parameter", "truth", "status", *STATISTICS),
     *("measure", "value", "n_used", "n_failed"),
 )
+ANALYSES = {
+    "model": "custom.sampling:ModelAnalysis",
+    "value": "trajectories.fitting:KineticsAnalysis",
+    "formula": "regression.analysis:RegressionAnalysis",
+}
 Scenario = dict[str, Any]
 
 
@@ -106,50 +110,19 @@ def simulate_replicates(
     return take(concatenate(blocks), slice(start - first, stop - first))
 
 
-def analyse(
-    arguments: Mapping[str, Any], data: Any, replicates: range, seed: str, keep_draws: bool = False
-) -> Outcome:
-    """One analysis of a batch of data sets, which share one table and one parsed formula."""
-    if not isinstance(arguments, Mapping) or not {"formula", "value", "model"} & arguments.keys():
+def analysis_of(arguments: Mapping[str, Any]) -> Analysis:
+    """The kind of analysis whose first argument this is, with the others checked."""
+    kinds = [key for key in ANALYSES if isinstance(arguments, Mapping) and key in arguments]
+    if not kinds:
         raise InputError(
             "An analysis is a dict of the arguments of fit (with 'formula'), of kinetics (with "
             f"'value') or of sample (with 'model'), not {arguments!r}."
         )
-    if "model" in arguments:
-        return sample_batch(
-            data=data, labels=replicates, seed=seed, keep_draws=keep_draws, **arguments
-        )
-    kind: Any = Analysis
-    if "value" in arguments:
-        from mismeasure.trajectories import KineticsAnalysis as kind
     try:
         with ONE_AT_A_TIME:
-            analysis = kind.of(**arguments, alone=False)
+            return pkgutil.resolve_name(f"mismeasure.{ANALYSES[kinds[0]]}").of(**arguments)
     except TypeError as error:
         raise InputError(f"An analysis has an argument that cannot be used: {error}.") from error
-    if keep_draws:
-        analysis = analysis.keeping_draws()
-    columns = as_columns(data)
-    length = next(iter(columns.values())).shape[1]
-    flat = {name: each.ravel() for name, each in columns.items()}
-    flat["replicate"] = np.repeat(replicates, length)
-    with ONE_AT_A_TIME:
-        problem = analysis.pose(Table(flat, analysis.columns, "replicate"))
-    return analysis.solve(problem, seed)
-
-
-def as_columns(data: Any) -> dict[str, np.ndarray]:
-    shapes = (
-        {name: np.shape(each)[1:] for name, each in data.items()}
-        if isinstance(data, Mapping)
-        else {}
-    )
-    if len(set(shapes.values())) != 1 or any(len(shape) != 1 for shape in shapes.values()):
-        raise InputError(
-            f"simulate must return a dict of vectors of one length, but their shapes are {shapes}. "
-            "Mark absent values with NaN."
-        )
-    return dict(data)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,8 +154,8 @@ class Design:
         # Neighbouring chunks go in opposite orders, so that their threads compile different code.
         for name, arguments in list(analyses.items())[:: -1 if chunk.scenario % 2 else 1]:
             try:
-                outcome = analyse(
-                    arguments, data, replicates, f"{self.seed}/{identify(scenario)}/{name}"
+                outcome = analysis_of(arguments).fit_replicates(
+                    data, replicates, f"{self.seed}/{identify(scenario)}/{name}"
                 )
             except InputError as error:
                 raise InputError(f"In the analysis {name!r} of {scenario}: {error}") from error
@@ -206,8 +179,8 @@ class Design:
             for column in jax.tree.leaves(data):
                 x = np.nan_to_num(column.astype(float).ravel(), posinf=0, neginf=0)
                 moments += [np.abs(x).mean(), np.abs(x - x[::-1] / 2 - np.roll(x, 1)).mean()]
-            models = [each["model"] for each in own.values() if "model" in each]
-            moments += [probe(each, take(data, 0)) for each in models if isinstance(each, Model)]
+            for arguments in own.values():
+                moments += analysis_of(arguments).fingerprint(take(data, 0))
         recorded = {"seed": str(self.seed), "scenarios": self.scenarios, "truth": self.truths}
         analyses = [list(each.items()) for each in self.analyses]
         return canonical(recorded | {"analyses": analyses}) | {"code": canonical(moments)}

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from mismeasure.models.kinetics.simulator import simulate_kinetics
 from mismeasure.studies.study import Study
+from mismeasure.trajectories.model.simulator import simulate_kinetics
 
 TRUTH = {
     "peak": 6.0,

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
-from mismeasure.results.plots import panels, plain
+from mismeasure.posterior.plots import panels, plain
 
 MOST_ZIPPED_SCENARIOS = 6
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mismeasure.errors import InputError
-from mismeasure.results.tables import to_csv
+from mismeasure.posterior.tables import to_csv
 from mismeasure.studies import performance
 from mismeasure.studies.design import Design
 from mismeasure.studies.storage import Folder, replacing

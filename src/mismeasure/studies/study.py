@@ -16,17 +16,17 @@ import pandas as pd
 
 from mismeasure.engine.batching import in_parallel, on_cpu, progress, take
 from mismeasure.errors import InputError
-from mismeasure.settings import checked_seed, whole_number
+from mismeasure.posterior.settings import checked_seed, whole_number
 from mismeasure.studies.design import (
     Chunk,
     Design,
-    as_columns,
     expand,
     identify,
     simulate_replicates,
 )
 from mismeasure.studies.result import StudyResult
 from mismeasure.studies.storage import Folder
+from mismeasure.tables.table import as_columns
 
 MOST_REPLICATES = 10**7 - 1
 

@@ -1,0 +1,1 @@
+"""The parts of a formula that every kind of model reads alike."""

@@ -1,0 +1,133 @@
+"""Turn a formula's terms into columns, and remember how, so that new rows get the same ones."""
+
+import ast
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic import ModelSpec
+from formulaic.errors import FormulaicError
+from formulaic.formula import SimpleFormula
+
+from mismeasure.errors import InputError
+from mismeasure.formulas.expressions import FUNCTIONS, Column, Expression, called, parse
+from mismeasure.tables.table import MOST_LEVELS, Table
+
+MOST_COLUMNS = 300
+
+MOST_CELLS = 200_000_000  # rows times columns
+
+
+def declared_categorical(factors: Iterable[Expression]) -> set[str]:
+    calls: list[Any] = [
+        node for each in factors for node in ast.walk(each.tree) if called(node) == "C"
+    ]
+    return {call.args[0].id for call in calls if call.args and isinstance(call.args[0], Column)}
+
+
+def read_covariates(table: Table, names: Iterable[str], factors: Iterable[Expression]) -> Any:
+    """A frame of the columns that error-free terms use, each as numbers or as categories."""
+    categorical = declared_categorical(factors)
+    columns = {name: table.values(name, as_factor=name in categorical) for name in names}
+    for name, column in columns.items():
+        if (name in categorical or column.dtype != float) and column.nunique() > MOST_LEVELS:
+            raise InputError(
+                f"Column {name!r} has {column.nunique()} categories, such as "
+                f"{str(column.dropna().iloc[0])[:40]!r}, and the limit is {MOST_LEVELS}. Group "
+                "them, or if it should hold numbers, remove the text from its cells."
+            )
+        if column.dtype == float:
+            table.reject(
+                np.isinf(column.to_numpy()),
+                lambda _, name=name: f"{name} is infinite. Correct the value or drop the row.",  # type: ignore[misc]
+            )
+    return pd.DataFrame(columns, index=pd.RangeIndex(len(table)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoder:
+    """One right-hand side, with the categories and knots that it found in the data."""
+
+    spec: ModelSpec
+    categories: dict[str, list[Any]]
+
+    @classmethod
+    def learn(cls, terms: SimpleFormula, frame: pd.DataFrame) -> tuple["Encoder", np.ndarray]:
+        """The encoder, and the columns that it gives for `frame`."""
+        categories = {}
+        for name, column in frame.items():
+            if column.dtype != float:
+                present = pd.Categorical(column).remove_unused_categories()
+                categories[str(name)] = list(present.categories)
+                if len(present.categories) < 2:
+                    raise InputError(f"Column {name!r} is constant. Remove it from the formula.")
+        _refuse_size(len(frame), sum(_least_columns(term, frame) for term in terms))
+        matrix = cls(ModelSpec(terms, na_action="ignore", output="numpy"), categories)._apply(frame)
+        return cls(matrix.model_spec, categories), _columns_of(matrix, len(frame))
+
+    def __call__(self, frame: pd.DataFrame) -> np.ndarray:
+        return _columns_of(self._apply(frame), len(frame))
+
+    def _apply(self, frame: pd.DataFrame) -> Any:
+        for name, known in self.categories.items():
+            unseen = frame[name][~frame[name].isin(known)]
+            if len(unseen):
+                raise InputError(
+                    f"Column {name!r} has the category {unseen.iloc[0]!r}, which the fit has not "
+                    f"seen. Its categories are {', '.join(map(str, known))}."
+                )
+        frame = frame.assign(
+            **{
+                n: pd.Categorical(frame[n].to_numpy(), known)
+                for n, known in self.categories.items()
+            }
+        )
+        try:
+            with np.errstate(all="ignore"):
+                return self.spec.get_model_matrix(frame, context=FUNCTIONS)
+        except (FormulaicError, ValueError, TypeError) as error:
+            raise InputError(f"Cannot work out the formula's terms: {error}") from error
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.spec.column_names)
+
+    def levels(self, columns: np.ndarray, among: Iterable[int]) -> tuple[int, ...]:
+        """The first term whose columns sum to one: an intercept, or a factor in its place."""
+        for indices in self.spec.term_indices.values():
+            if indices and set(indices) <= set(among) and np.allclose(columns[indices].sum(0), 1):
+                return tuple(indices)
+        return ()
+
+
+def _least_columns(term: Any, frame: pd.DataFrame) -> int:
+    """What a term's categories alone multiply up to, known before any matrix is built."""
+    count = 1
+    for factor in term.factors:
+        bare = factor.expr in frame and frame[factor.expr].dtype != float
+        declared = factor.expr.startswith("C(") and declared_categorical(
+            [Expression(parse(factor.expr))]
+        )
+        for name in [factor.expr] if bare else declared or ():
+            count *= max(1, frame[name].nunique() - 1)
+    return count
+
+
+def _refuse_size(rows: int, columns: int) -> None:
+    if columns > MOST_COLUMNS:
+        raise InputError(
+            f"The formula gives at least {columns:,} columns, and the limit is {MOST_COLUMNS}. "
+            "Group categories, or remove interactions."
+        )
+    if rows * columns > MOST_CELLS:
+        raise InputError(f"Rows times columns may be {MOST_CELLS:,} at most. Fit fewer at a time.")
+
+
+def _columns_of(matrix: Any, rows: int) -> np.ndarray:
+    _refuse_size(rows, matrix.shape[1])
+    try:
+        return np.asarray(matrix, float).reshape(rows, -1).T
+    except (TypeError, ValueError) as error:
+        raise InputError(f"A term of the formula does not give numbers: {error}") from error

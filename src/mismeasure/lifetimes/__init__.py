@@ -1,0 +1,1 @@
+"""Censored times described without a model."""

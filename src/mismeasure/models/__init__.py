@@ -1,1 +1,0 @@
-"""Log-densities, in the user's units, and the coordinates in which they are sampled."""

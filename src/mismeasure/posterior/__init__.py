@@ -1,0 +1,1 @@
+"""What every kind of model shares: parameters, priors, fits, tables and plots."""

@@ -1,0 +1,1 @@
+"""Regression with mismeasured covariates and censored outcomes, made of parts."""

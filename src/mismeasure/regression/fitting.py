@@ -1,0 +1,154 @@
+"""Fit a regression to one data set, to many, or by every method."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from mismeasure.errors import InputError, warn_of
+from mismeasure.posterior.settings import checked_seed, one_of
+from mismeasure.posterior.tables import warn_of_failures
+from mismeasure.regression.analysis import METHODS, RegressionAnalysis
+from mismeasure.regression.estimators.simex import SimexOptions
+from mismeasure.regression.formula.priors import only_fixed
+from mismeasure.regression.results.comparison import Comparison
+from mismeasure.regression.results.fit import RegressionFit
+from mismeasure.tables.table import Table
+
+
+def fit(
+    formula: str,
+    data: Any,
+    *,
+    family: str | None = None,
+    method: str = "bayes",
+    sampler: str = "auto",
+    priors: Mapping[str, Any] | None = None,
+    effects: str = "time",
+    exposure: str | None = None,
+    options: Mapping[str, Any] | SimexOptions | None = None,
+    ess: int = 1000,
+    draws: int | None = None,
+    warmup: int | None = None,
+    chains: int | None = None,
+    seed: int = 0,
+) -> RegressionFit:
+    """Fit a regression whose covariates may be mismeasured and whose outcome may be censored.
+
+    Args:
+        formula: Such as `"y ~ me(w1, w2) + age"` or `"Surv(time, event) ~ treatment"`.
+        data: A pandas or Polars frame, a dict of arrays, or a file's path.
+        family: By default weibull for a censored outcome, binomial for a binary one, and
+            otherwise gaussian.
+        method: bayes, ml, naive, calibration or simex.
+        sampler: auto, nuts, gibbs, rwm or independence.
+        priors: By parameter or group: a NumPyro distribution, its text, "flat", or a number that
+            fixes the parameter. The rest get weak priors that follow the data's scale.
+        effects: "time" for log time ratios, or "hazard" for log hazard ratios.
+        exposure: The exposure model's formula, such as `"~ age + sex"`.
+        options: SIMEX's settings.
+        ess: Sample until every parameter has this bulk ESS, and R-hat is 1.01 at most.
+        draws: Keep exactly this many draws per chain instead.
+        warmup: Iterations per chain to discard first.
+        chains: Four by default.
+        seed: The same seed gives the same result.
+
+    Raises:
+        InputError: If the data or an argument cannot be used.
+    """
+    analysis = RegressionAnalysis.of(
+        formula,
+        family=family,
+        method=method,
+        sampler=sampler,
+        priors=priors,
+        effects=effects,
+        exposure=exposure,
+        options=options,
+        ess=ess,
+        draws=draws,
+        warmup=warmup,
+        chains=chains,
+        alone=True,
+    )
+    result = _fit_table(analysis, Table(data, analysis.columns), checked_seed(seed))
+    warn_of(result.notes)
+    result.warn_unless_converged()
+    return result
+
+
+def _fit_table(analysis: RegressionAnalysis, table: Table, seed: int) -> RegressionFit:
+    problem = analysis.pose(table)
+    outcome, details = analysis.solve(problem, seed)
+
+    return RegressionFit(
+        problem,
+        analysis.method_name,
+        analysis.method.title,
+        pd.DataFrame(outcome.summary[0], outcome.parameters, list(outcome.statistics)),
+        outcome.status[0],
+        details,
+        analysis.notes(problem),
+        functools.partial(_refit, analysis, table, seed),
+    )
+
+
+def _refit(analysis: RegressionAnalysis, table: Table, seed: int, method: str) -> RegressionFit:
+    other = RegressionAnalysis.of(
+        analysis.formula.text,
+        method=method,
+        family=analysis.family,
+        effects=analysis.effects,
+        priors=only_fixed(analysis.priors),
+        alone=True,
+    )
+    return _fit_table(other, table, seed)
+
+
+def fit_many(formula: str, data: Any, *, by: str, seed: int = 0, **arguments: Any) -> pd.DataFrame:
+    """Fit every group of column `by` in one batched computation. The arguments are `fit`'s.
+
+    Returns the summaries stacked, with `by`, `parameter` and `status` added. A group that cannot
+    be fitted, or does not converge, has the cause as its status and leaves the others untouched.
+    """
+    analysis = RegressionAnalysis.of(formula, **arguments, alone=False)
+    if not isinstance(by, str) or by in ("parameter", "status", *analysis.method.statistics):
+        raise InputError(f"by={by!r} must name a column, and not one that the result also has.")
+    table = Table(data, analysis.columns, by)
+    problem = analysis.pose(table)
+    warn_of(analysis.notes(problem))
+    outcome, _ = analysis.solve(problem, checked_seed(seed))
+    warn_of_failures(outcome.status)
+    return outcome.stacked(by, table.labels)
+
+
+def compare(
+    formula: str, data: Any, *, methods: Any = None, seed: int = 0, **arguments: Any
+) -> Comparison:
+    """Fit by every method that applies, and put the results in one table.
+
+    The arguments are `fit`'s; `priors` go to Bayes and `options` to SIMEX. The table has a row for
+    each method and parameter, and `.plot()` draws it. `.attrs["skipped"]` says why any method does
+    not apply.
+    """
+    options, priors = arguments.pop("options", None), arguments.pop("priors", None)
+    if "method" in arguments:
+        raise InputError("compare runs several methods. Choose them with methods=[...].")
+    columns = RegressionAnalysis.of(formula, priors=priors, **arguments).columns
+    table, fits, skipped = Table(data, columns), {}, {}
+    if options is not None:
+        options = RegressionAnalysis.of(formula, method="simex", options=options).settings.options
+    for method in [one_of("method", each, METHODS) for each in methods or METHODS]:
+        own: dict[str, Any] = {"priors": priors if method == "bayes" else only_fixed(priors)}
+        own |= {"options": options} if method == "simex" else {}
+        try:
+            analysis = RegressionAnalysis.of(formula, method=method, **own, **arguments, alone=True)
+            fits[method] = _fit_table(analysis, table, checked_seed(seed))
+        except InputError as refusal:
+            if methods or method == "bayes":  # Bayes serves every model, so the input is at fault
+                raise
+            skipped[method] = str(refusal)
+    warn_of(dict.fromkeys(note for each in fits.values() for note in each.notes))
+    warn_of_failures([each.status for each in fits.values()])
+    return Comparison.of(fits, skipped)

@@ -1,0 +1,1 @@
+"""Outcome families, a file each."""

@@ -1,0 +1,175 @@
+"""What a fit of times says about a covariate profile: curves, quantiles and means."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from mismeasure.errors import InputError
+from mismeasure.lifetimes.nonparametric import product_limit
+from mismeasure.regression.coordinates import unpack
+from mismeasure.regression.formula.new_rows import read_new_rows
+from mismeasure.regression.formula.problem import Problem
+from mismeasure.regression.likelihood import error_free_predictor, scale_of
+from mismeasure.regression.outcomes.families import LocationScale
+from mismeasure.regression.results.draws import Draws
+from mismeasure.regression.structure import Structure
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MOST_CURVES = 8
+MOST_DRAWS = 8000
+
+
+class TimeSummaries:
+    """Part of a regression's fit.
+
+    `profiles` is a frame or a dict, with a row for each profile and a mismeasured term's true value
+    under the term's name. Left out, there is one for each combination of categories in the data,
+    with the other covariates at their means.
+    """
+
+    _problem: Problem
+    _draws: Draws
+
+    def survival(self, profiles: Any = None, times: Any = None) -> pd.DataFrame:
+        """S(t), with a pointwise 95% band, for each profile and time."""
+        return self._tabulate("survival", profiles, "time", self._times(times))
+
+    def hazard(self, profiles: Any = None, times: Any = None) -> pd.DataFrame:
+        """f(t) / S(t), with a pointwise 95% band."""
+        return self._tabulate("hazard_rate", profiles, "time", self._times(times))
+
+    def quantile(self, profiles: Any = None, probabilities: Any = 0.5) -> pd.DataFrame:
+        """The times by which these shares have had the event: by default, the median."""
+        shares = _numbers("probabilities", probabilities)
+        if not np.all((shares > 0) & (shares < 1)):
+            raise InputError(f"`probabilities` must lie between 0 and 1, not {probabilities!r}.")
+        return self._tabulate("quantile", profiles, "probability", shares)
+
+    def mean(self, profiles: Any = None, horizon: Any = np.inf) -> pd.DataFrame:
+        """The mean time, or with a `horizon` the restricted mean, E min(T, horizon)."""
+        return self._tabulate("mean", profiles, "horizon", self._times(horizon))
+
+    @property
+    def _family(self) -> LocationScale:
+        family = self._problem.layout.structure.family
+        if not isinstance(family, LocationScale):
+            raise InputError(f"The {family.name} family does not model times. Use predict().")
+        return family
+
+    def _observed(self) -> list[Any]:
+        """Lower, upper and entry for the rows used, in the response's own units."""
+        rows: Any = self._problem.whole.rows
+        lower, upper, entry = rows.response
+        parts = (
+            lower,
+            lower if upper is None else upper,
+            np.full_like(lower, -np.inf) if entry is None else entry,
+        )
+        return [(np.exp(part) if self._family.logged else part)[rows.used] for part in parts]
+
+    def _times(self, times: Any) -> np.ndarray:
+        if times is None:
+            seen = np.concatenate(self._observed()[:2])
+            seen = seen[np.isfinite(seen)]
+            return np.linspace(min(seen.min(), 0), seen.max(), 101)[1:]
+        times = _numbers("times", times)
+        if self._family.logged and (times < 0).any():
+            raise InputError("Times cannot be negative.")
+        return times
+
+    def _usual_profiles(self) -> tuple[pd.DataFrame, np.ndarray]:
+        """The profiles, and the number of the one that each row used belongs to."""
+        problem = self._problem
+        frame = problem.covariates.assign(**problem.layout.best)
+        discrete = [
+            name
+            for name, column in frame.items()
+            if name in problem.layout.categorical or column.nunique() == 2
+        ]
+        member = (
+            frame.groupby(discrete, observed=True).ngroup()
+            if discrete
+            else np.zeros(len(frame), int)
+        )
+        _, first = np.unique(member, return_index=True)
+        means = {str(name): frame[name].mean() for name in frame if name not in discrete}
+        for offset in problem.layout.formula.offsets:
+            means |= {
+                name: np.nanmean(problem.table.numbers(name))
+                for name in offset.columns
+                if name not in frame
+            }
+        return frame.iloc[first].assign(**means).reset_index(drop=True), np.asarray(member)
+
+    def _tabulate(
+        self, quantity: str, profiles: Any, name: str, points: np.ndarray
+    ) -> pd.DataFrame:
+        _ = self._family
+        if profiles is None:
+            profiles = self._usual_profiles()[0]
+        new = read_new_rows(self._problem.layout, profiles, "truth")
+        draws, tables = self._draws.thinned(MOST_DRAWS), []
+        for row in range(len(new.rows.used)):
+            one = jax.tree.map(lambda array, row=row: array[..., row : row + 1], new.rows)
+            with jax.enable_x64(True):
+                found = _evaluate(quantity, new.structure, draws.flat(), draws.priors, one, points)
+            tables.append(draws.summarise(np.asarray(found)))
+        labels = new.labels[new.complete].drop(columns=[name, *tables[0].columns], errors="ignore")
+        labels = labels.iloc[np.repeat(np.arange(len(tables)), len(points))].reset_index(drop=True)
+        labels[name] = np.tile(points, len(tables))
+        return pd.concat([labels, pd.concat(tables, ignore_index=True)], axis=1)
+
+    def _plot_survival(self) -> "Figure":
+        """Fitted curves, over Kaplan–Meier's where no row is left- or interval-censored."""
+        from mismeasure.posterior import plots
+
+        (profiles, member), (lower, upper, entry) = self._usual_profiles(), self._observed()
+        figure, axis = plots.single()
+        commonest = np.sort(np.argsort(-np.bincount(member), kind="stable")[:MOST_CURVES])
+        varying = [name for name in profiles if profiles[name].nunique() > 1]
+        for place, number in enumerate(commonest):
+            curve, own = self.survival(profiles.iloc[[number]]), member == number
+            label = ", ".join(
+                f"{name} = {profiles[name].iloc[number]}".removesuffix(".0") for name in varying
+            )
+            plots.band(axis, curve["time"], curve, label or "fitted", f"C{place}")
+            if np.all((lower == upper) | (upper == np.inf)):
+                steps = product_limit(lower[own], (lower == upper)[own], entry[own])
+                times = [min(0, lower.min()), *steps["time"], lower[own].max()]
+                levels = np.pad([1, *steps["survival"]], (0, 1), "edge")
+                axis.step(times, levels, where="post", color=f"C{place}", linestyle=":")
+        axis.set(
+            xlabel="time",
+            ylabel="survival",
+            ylim=(0, 1.02),
+            title="Fitted curves, and Kaplan–Meier dotted",
+        )
+        axis.legend(frameon=False, fontsize="small")
+        return figure
+
+
+def _numbers(name: str, given: Any) -> np.ndarray:
+    try:
+        values = np.ravel(np.asarray(given, float))
+    except (TypeError, ValueError):
+        values = np.array([np.nan])
+    if np.isnan(values).any() or not values.size:
+        raise InputError(f"`{name}` must be one or more numbers, not {given!r}.")
+    return values
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _evaluate(
+    quantity: str, structure: Structure, vectors: Any, priors: Any, rows: Any, points: Any
+) -> Any:
+    def one(vector: Any) -> Any:
+        values = unpack(structure, priors, vector)
+        eta = error_free_predictor(structure, values, rows)
+        return getattr(structure.family, quantity)(points, eta, scale_of(values))
+
+    return jax.vmap(one)(vectors)

@@ -1,0 +1,202 @@
+"""A fitted regression."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from mismeasure.engine.base import Status
+from mismeasure.errors import InputError
+from mismeasure.posterior.fit import Fit
+from mismeasure.posterior.tables import for_reading
+from mismeasure.regression import predictive
+from mismeasure.regression.formula.new_rows import read_new_rows
+from mismeasure.regression.formula.problem import Problem
+from mismeasure.regression.results import describing
+from mismeasure.regression.results.curves import TimeSummaries
+from mismeasure.regression.results.draws import MOST_CELLS, Draws
+from mismeasure.regression.results.rowwise import RowSummaries
+from mismeasure.regression.structure import COEFFICIENTS
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_REMEDIES = {
+    str(Status.NO_MODE): (
+        "Some terms may predict the outcome perfectly (separation), or the data may put an SD at "
+        "zero. Use method='bayes' with the default priors or other proper ones, or drop the term."
+    ),
+    str(
+        Status.RUNAWAY
+    ): "Under a flat prior this posterior is improper. Give the slope a proper one.",
+}
+
+
+class RegressionFit(Fit, TimeSummaries, RowSummaries):
+    """A `Fit` that also predicts, and describes true values and censored times.
+
+    Attributes:
+        method: The `method` that it was fitted by.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        method: str,
+        title: str,
+        summary: pd.DataFrame,
+        status: str,
+        details: Any,
+        notes: list[str],
+        refit: Callable[[str], "RegressionFit"],
+    ) -> None:
+        """`refit` fits the same data by another method."""
+        bayes = method == "bayes"
+        super().__init__(summary, status, details[0] if bayes else None, notes)
+        self.method, self._title, self._problem, self._details = method, title, problem, details
+        self._priors = details[1].priors if bayes else problem.priors
+        self._fineness = int(details[0].fineness) if bayes else details[2] if method == "ml" else 0
+        self._refit, self._refits = refit, dict[str, RegressionFit]()
+        if bayes:
+            self.notes += describing.resting_on_priors(problem, self._priors, summary)
+
+    @functools.cached_property
+    def _draws(self) -> Draws:  # type: ignore[override]
+        if self._summary["estimate"].isna().any():
+            raise InputError(f"This fit has no estimates. Its status is: {self.status}.")
+        if self.method == "bayes":
+            return Draws(np.stack(list(self.draws.values()), axis=-1), self._problem.priors)
+        return Draws.around(self._details[0], self._details[1], self._problem.priors)
+
+    def _summarise(
+        self, evaluate: Callable[[dict[str, np.ndarray]], dict[str, Any]]
+    ) -> pd.DataFrame:
+        if self.method == "bayes":
+            return super()._summarise(evaluate)
+        values = evaluate(dict(zip(self._summary.index, self._draws.flat().T, strict=True)))
+        return self._draws.summarise(np.array(list(values.values()), float).T).set_axis(
+            list(values)
+        )
+
+    def predict(self, new_data: Any, *, given: str | None = None) -> pd.DataFrame:
+        """Each new row's mean outcome (for times, the median), with a 95% interval for it.
+
+        With `given="readings"` the rows hold readings, as the fitted data did, and the true values
+        are integrated over. With `given="truth"` a column named as each `me` or `mc` term holds its
+        true value. The default is readings if there are any. A row with a missing value gets NaN.
+        """
+        if given not in (None, "readings", "truth"):
+            raise InputError(f"given={given!r} must be 'readings' or 'truth'.")
+        new = read_new_rows(self._problem.layout, new_data, given, self.method == "naive")
+        if self.method == "simex" and new.structure == self._problem.layout.structure:
+            # SIMEX has no model of the true values, and from readings the naive fit predicts well.
+            return self._refit("naive").predict(new_data, given="readings")
+        draws = self._draws.thinned(4000)
+        stretches = draws.by_rows((predictive.prediction,), new.structure, new.rows)
+        table = pd.concat(map(draws.summarise, stretches)).set_axis(np.flatnonzero(new.complete))
+        return table.reindex(range(len(new.complete))).set_axis(new.labels.index)
+
+    def ratios(self) -> pd.DataFrame:
+        """exp(coefficient) with its interval: odds, rate, time or hazard ratios.
+
+        For Bayes the estimate is the posterior median, since a ratio's mean overstates it.
+        """
+        if not describing.ratio_name(self._problem):
+            raise InputError("This family's coefficients are differences, not logs of ratios.")
+        names, levels = self._problem.names[COEFFICIENTS], self._problem.layout.structure.levels
+        shown = [n for k, n in enumerate(names) if k not in levels and n in self._summary.index]
+        table = self._summary.loc[shown, ["median" if self.draws else "estimate", "lower", "upper"]]
+        with np.errstate(over="ignore"):
+            return table.set_axis(["estimate", "lower", "upper"], axis=1).apply(np.exp)
+
+    def priors(self) -> pd.Series:
+        """Each parameter's prior, defaults included, as text in the data's own units."""
+        table = describing.describe_priors(self._problem, self._priors, self.method == "bayes")
+        return table[""].rename("prior")
+
+    def _other(self, method: str) -> "RegressionFit | None":
+        """The same data by a simpler method, to show beside this one, if that applies."""
+        if self.method == method or not self._problem.layout.formula.latent_names:
+            return None
+        try:
+            other = self._refits[method] = self._refits.get(method) or self._refit(method)
+        except InputError:
+            return None
+        return other if other.converged else None
+
+    def _verdict(self) -> str:
+        return f"{super()._verdict()} {_REMEDIES.get(self.status, '')}".strip()
+
+    def _heading(self) -> list[str]:
+        problem = self._problem
+        title = f"{self._title[0].upper()}{self._title[1:]}; {describing.describe_family(problem)}."
+        return [problem.layout.formula.text, title, *describing.describe_rows(problem)]
+
+    def _sections(self) -> Sequence[tuple[str, pd.DataFrame]]:
+        [(_, table)] = super()._sections()
+        if naive := self._other("naive"):
+            beside = self._summary[["sd"]].assign(naive=naive._summary["estimate"])
+            table.insert(0, "naive", for_reading(beside)["naive"].to_numpy())
+        sections = [("", table)]
+        if (name := describing.ratio_name(self._problem)) and len(ratios := self.ratios().dropna()):
+            sections.append(
+                (f"{name.capitalize()}s", ratios.map("{:.4g}".format).rename_axis(None))
+            )
+        if len(priors := self.priors()):
+            sections.append(("Priors", priors.to_frame("")))
+        return sections
+
+    def _plots(self) -> dict[str, Callable[..., "Figure"]]:
+        from mismeasure.posterior import plots
+
+        problem, kinds = self._problem, dict[str, Callable[..., "Figure"]]()
+        if self.method == "simex":
+            zeta, path = self._details[2]
+            names = list(self._summary.index[: path.means.shape[1]])
+            kinds["extrapolation"] = lambda: plots.extrapolation(names, zeta, *path)
+        if problem.layout.formula.outcome.kind in ("Surv", "Interval"):
+            kinds["survival"] = self._plot_survival
+        kinds |= super()._plots()
+        if problem.layout.formula.measured:
+            kinds["regression"] = self._plot_regression
+        if self.draws and (densities := describing.prior_densities(problem, self._priors)):
+            kinds["prior"] = lambda: plots.prior_and_posterior(self.draws, densities)
+        if self.draws and problem.layout.structure.modelled:
+            kinds["exposure"] = self._plot_exposure
+        return kinds
+
+    def _plot_regression(self) -> "Figure":
+        """The outcome against the first true value, with the other covariates at usual values."""
+        from mismeasure.posterior import plots
+
+        problem, (profiles, member) = self._problem, self._usual_profiles()
+        name = problem.layout.formula.measured[0].name
+        readings = problem.layout.best[name]
+        grid = np.linspace(np.quantile(readings, 0.01), np.quantile(readings, 0.99), 50)
+        new = profiles.iloc[np.full(len(grid), np.bincount(member).argmax())].assign(**{name: grid})
+        figure, axis = plots.single()
+        plots.band(axis, grid, self.predict(new, given="truth"), self._title, "C0")
+        for place, other in enumerate(filter(None, map(self._other, ("naive", "simex"))), 1):
+            line = other.predict(new, given="truth")["estimate"]
+            axis.plot(grid, line, "--", color=f"C{place}", label=other._title)
+        axis.plot(
+            readings[:2000],
+            0 * readings[:2000] + 0.015,
+            "|",
+            color="0.4",
+            alpha=0.3,
+            transform=axis.get_xaxis_transform(),
+        )
+        kind = "median" if getattr(problem.layout.structure.family, "logged", False) else "mean"
+        outcome = plots.plain(f"{kind} of {problem.layout.formula.outcome.text}")
+        axis.set(xlabel=plots.plain(f"true {name}"), ylabel=outcome, xlim=grid[[0, -1]])
+        axis.legend(frameon=False)
+        return figure
+
+    def _arviz_groups(self) -> dict[str, dict[str, np.ndarray]]:
+        groups = super()._arviz_groups()
+        if self._draws.vectors[..., 0].size * len(self._problem.positions) <= MOST_CELLS:
+            groups["log_likelihood"] = {"outcome": self.log_likelihood()}
+        return groups

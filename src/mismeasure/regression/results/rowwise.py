@@ -1,0 +1,198 @@
+"""What a regression says about its own rows: true values, censored times, and checks of fit."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtri
+
+from mismeasure.errors import InputError
+from mismeasure.regression import predictive
+from mismeasure.regression.formula.problem import Problem
+from mismeasure.regression.model import Regression
+from mismeasure.regression.results.draws import MOST_CELLS, Draws
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+CHECK_DRAWS = 400
+
+
+class RowSummaries:
+    """Part of a regression's fit. `draws` is how many of the posterior's to use, at most."""
+
+    _problem: Problem
+    _draws: Draws
+    _fineness: int
+    _summarise: Callable[..., pd.DataFrame]
+    method: str
+
+    @property
+    def rows(self) -> pd.Index:
+        """The labels, in the data, of the rows that were fitted."""
+        return self._problem.table.index[
+            self._problem.positions[np.asarray(self._problem.whole.rows.used)]
+        ]
+
+    def _over_rows(
+        self, function: tuple, draws: int | None, seed: int = 0, estimate: bool = False
+    ) -> np.ndarray:
+        problem = self._problem
+        if self.method not in ("bayes", "ml") and problem.layout.formula.latent_names:
+            raise InputError(f"method={self.method!r} has no full model. Use bayes or ml.")
+        chosen = self._draws if draws is None else self._draws.thinned(draws)
+        if estimate and self.method != "bayes":
+            chosen = chosen.at_estimate()
+        rows = problem.whole.rows._replace(curves=problem.layout.curves)
+        return chosen.over_rows(function, problem.layout.structure, rows, seed)
+
+    def _frame(self, draws: np.ndarray) -> pd.DataFrame:
+        return pd.DataFrame(draws.reshape(-1, draws.shape[-1]), columns=self.rows).rename_axis(
+            "draw"
+        )
+
+    def _in_own_units(self, outcomes: np.ndarray) -> pd.DataFrame:
+        logged = getattr(self._problem.layout.structure.family, "logged", False)
+        with np.errstate(over="ignore"):
+            return self._frame(np.exp(outcomes) if logged else outcomes)
+
+    @property
+    def _affordable(self) -> int:
+        return MOST_CELLS // len(self._problem.positions) // 2
+
+    def log_likelihood(self, draws: int | None = None) -> np.ndarray:
+        """(chain, draw, row): each outcome's, given the row's readings. For ML, at the estimate."""
+        rule = Regression(self._problem.layout.structure).rules[self._fineness + 1]
+        return self._over_rows((predictive.pointwise, rule), draws, estimate=True)
+
+    def deviance(self) -> float:
+        """−2 × the outcomes' log-likelihood: its posterior mean, or its value at the estimate."""
+        return float(-2 * self.log_likelihood(self._affordable).sum(axis=-1).mean())
+
+    def true_values(
+        self, term: str | None = None, *, draws: int = 1000, seed: int = 0
+    ) -> pd.DataFrame:
+        """Draws of an `me` or `mc` term's true value given all the data, with a column per row."""
+        names = self._problem.layout.formula.latent_names
+        if term not in names and not (term is None and len(names) == 1):
+            raise InputError(
+                f"Name one of the formula's mismeasured terms: {', '.join(names) or 'it has none'}."
+            )
+        drawn = self._over_rows((predictive.true_values,), draws, seed)
+        return self._frame(drawn[:, :, names.index(term) if term else 0])
+
+    def true_times(self, *, draws: int | None = None, seed: int = 0) -> pd.DataFrame:
+        """Draws of each censored row's true outcome, with a column per such row."""
+        rows: Any = self._problem.whole.rows
+        if rows.response.upper is None:
+            raise InputError("The outcome is not censored.")
+        drawn = self._over_rows((predictive.completed,), draws or self._affordable, seed)
+        return self._in_own_units(drawn).loc[
+            :, (rows.response.lower < rows.response.upper)[rows.used]
+        ]
+
+    def replicate(self, *, draws: int = 1000, seed: int = 0) -> pd.DataFrame:
+        """Posterior predictive draws of the outcome, uncensored, with a column per row."""
+        return self._in_own_units(self._over_rows((predictive.replicated,), draws, seed))
+
+    def reliability(self) -> pd.DataFrame:
+        """The share of one reading's variance, given the covariates, that is the true value's."""
+        problem = self._problem
+        terms = [
+            (j, problem.layout.formula.measured[j].name) for j in problem.layout.structure.modelled
+        ]
+        if not terms or self.method in ("naive", "simex"):
+            raise InputError(
+                "Reliability needs an exposure model: me(), by bayes, ml or calibration."
+            )
+        fixed = {
+            name: problem.priors.limits[slot].lower[i]
+            for slot, names in problem.names.items()
+            for i, name in enumerate(names)
+        }
+
+        def evaluate(draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+            values, shares = fixed | draws, {}
+            for j, name in terms:
+                sd = problem.layout.formula.measured[j].sd
+                unit = np.nanmean(sd.numbers(problem.table) ** 2) if sd else 1
+                signal = (
+                    values.get(f"calibration[{name}, slope]", 1) * values[f"exposure_sd[{name}]"]
+                ) ** 2
+                share = signal / (signal + unit * values[f"error_sd[{name}]"] ** 2)
+                shares[name] = np.broadcast_to(share, next(iter(draws.values())).shape)
+            return shares
+
+        return self._summarise(evaluate)
+
+    def check_outcome(self, *, seed: int = 0) -> pd.DataFrame:
+        """Posterior predictive checks. A `p_value` near 0 or 1 marks what the model gets wrong.
+
+        Censored outcomes are completed by draws, and times are taken on the log scale.
+        """
+        draws = min(CHECK_DRAWS, self._affordable)
+        observed = self._over_rows((predictive.completed,), draws, seed)
+        replicated = self._over_rows((predictive.replicated,), draws, seed + 1)
+        return _compare(observed, replicated, list(_STATISTICS))
+
+    def _exposure_residuals(self, seed: int) -> dict[str, np.ndarray]:
+        layout = self._problem.layout
+        names = [layout.formula.measured[j].name for j in layout.structure.modelled]
+        if not names:
+            raise InputError("This fit has no exposure model to check.")
+        draws = min(CHECK_DRAWS, self._affordable // len(names))
+        residuals = np.moveaxis(
+            self._over_rows((predictive.exposure_residuals,), draws, seed), 2, 0
+        )
+        return {
+            name: own[..., ~np.isnan(own[0, 0])] for name, own in zip(names, residuals, strict=True)
+        }
+
+    def check_exposure(self, *, seed: int = 0) -> pd.DataFrame:
+        """Whether true values look Gaussian given the covariates, read as `check_outcome` is."""
+        normal, shape = np.random.default_rng(seed).standard_normal, ["skewness", "kurtosis"]
+        residuals = self._exposure_residuals(seed)
+        tables = {name: _compare(own, normal(own.shape), shape) for name, own in residuals.items()}
+        return pd.concat(tables, names=["term"])
+
+    def _plot_exposure(self) -> "Figure":
+        from mismeasure.posterior import plots
+
+        residuals = self._exposure_residuals(0)
+        figure, axes = plots.panels(len(residuals), size=(4.2, 4))
+        for (name, own), axis in zip(residuals.items(), axes, strict=True):
+            normal = ndtri((np.arange(own.shape[-1]) + 0.5) / own.shape[-1])
+            axis.plot(normal, np.sort(own).mean(axis=(0, 1)), ".")
+            axis.axline((0, 0), slope=1, color="0.5", linewidth=1)
+            axis.set(
+                xlabel="normal quantile",
+                ylabel="residual",
+                title=plots.plain(f"Exposure model of {name}"),
+            )
+        return figure
+
+
+def _moment(values: np.ndarray, power: int) -> np.ndarray:
+    centred = values - values.mean(axis=-1, keepdims=True)
+    return np.mean(centred**power, axis=-1) / np.maximum(centred.std(axis=-1), 1e-50) ** power
+
+
+_STATISTICS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "mean": lambda values: values.mean(axis=-1),
+    "sd": lambda values: values.std(axis=-1),
+    "skewness": lambda values: _moment(values, 3),
+    "kurtosis": lambda values: _moment(values, 4) - 3,
+    "minimum": lambda values: values.min(axis=-1),
+    "maximum": lambda values: values.max(axis=-1),
+}
+
+
+def _compare(observed: np.ndarray, replicated: np.ndarray, statistics: list[str]) -> pd.DataFrame:
+    table = {}
+    for name in statistics:
+        own, new = _STATISTICS[name](observed), _STATISTICS[name](replicated)
+        lower, upper = np.quantile(new, [0.025, 0.975])
+        p_value = np.mean((new > own) + 0.5 * (new == own))
+        table[name] = {"observed": own.mean(), "lower": lower, "upper": upper, "p_value": p_value}
+    return pd.DataFrame(table).T.rename_axis("statistic")

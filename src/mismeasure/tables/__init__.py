@@ -1,0 +1,1 @@
+"""Files and cells: from what people save to named columns."""

@@ -1,0 +1,1 @@
+"""Serial test results that rise and fall around a detection limit."""

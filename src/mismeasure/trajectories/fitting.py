@@ -1,0 +1,246 @@
+"""Fit trajectories that rise and fall around a detection limit, to one data set or to many."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mismeasure.engine import driver
+from mismeasure.engine.base import BLOCK_LENGTH, Sampler
+from mismeasure.engine.batching import keys_for, take
+from mismeasure.engine.compiling import ONE_AT_A_TIME
+from mismeasure.engine.diagnostics import STATISTICS
+from mismeasure.engine.markov import CAUTIOUS_COLD_NUTS, COLD_NUTS
+from mismeasure.errors import InputError, warn_of
+from mismeasure.posterior import settings
+from mismeasure.posterior.analysis import Analysis, Estimates, Replicates
+from mismeasure.posterior.prior_text import as_mapping
+from mismeasure.posterior.tables import warn_of_failures
+from mismeasure.regression.formula.parser import parse_covariates
+from mismeasure.tables.table import Table, replicates_table
+from mismeasure.trajectories.inputs.problem import (
+    Covariates,
+    Description,
+    KineticsProblem,
+    build_problem,
+)
+from mismeasure.trajectories.inputs.values import SCALES, Scale
+from mismeasure.trajectories.model.blocked import BLOCKED, PATIENT_BLOCKED
+from mismeasure.trajectories.results import describing
+from mismeasure.trajectories.results.fit import KineticsFit
+
+# Each is tried on the data sets that the one before it failed.
+SAMPLERS: dict[str, Sequence[Sampler]] = {
+    "auto": (BLOCKED, PATIENT_BLOCKED),
+    "gibbs": (BLOCKED, PATIENT_BLOCKED),
+    "nuts": (COLD_NUTS, CAUTIOUS_COLD_NUTS),
+}
+MOST_SUBJECT_DRAWS = 8_000_000  # subjects times draws, in a run that goes to its cap
+
+
+@dataclasses.dataclass(frozen=True)
+class KineticsAnalysis(Analysis):
+    """One way to fit trajectories, checked once and run on any number of tables."""
+
+    description: Description
+    priors: Mapping[str, Any]
+    sampler: str
+    run: driver.Run
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        value: str,
+        time: str,
+        lod: float | str,
+        scale: str,
+        subject: str | None = None,
+        covariates: str | None = None,
+        baseline: float | None = None,
+        centre: bool = True,
+        censor: bool = True,
+        priors: Mapping[str, Any] | None = None,
+        sampler: str = "auto",
+        ess: int = 1000,
+        draws: int | None = None,
+        warmup: int | None = None,
+        chains: int | None = None,
+        alone: bool = False,
+    ) -> "KineticsAnalysis":
+        for name, column in {"value": value, "time": time, "subject": subject}.items():
+            if not isinstance(column, str) and (name != "subject" or column is not None):
+                raise InputError(f"{name}={column!r} must be the name of a column.")
+        for name, flag in {"centre": centre, "censor": censor}.items():
+            if not isinstance(flag, bool | np.bool_):
+                raise InputError(f"{name}={flag!r} must be True or False.")
+        if sampler in ("rwm", "independence"):
+            raise InputError(
+                f"sampler={sampler!r} cannot serve trajectories. Use {', '.join(SAMPLERS)}."
+            )
+        if covariates is not None and (subject is None or not isinstance(covariates, str)):
+            raise InputError(
+                "`covariates` must be a formula such as '~ vaccinated'. It compares subjects, so "
+                "it needs `subject` too."
+            )
+        units = Scale(settings.one_of("scale", scale, SCALES))
+        description = Description(
+            value=value,
+            time=time,
+            lod=lod if isinstance(lod, str) else units.checked("lod", lod),
+            scale=units,
+            subject=subject,
+            covariates=None
+            if covariates is None
+            else Covariates(covariates, *parse_covariates(covariates, "covariates")),
+            baseline=None if baseline is None else units.checked("baseline", baseline),
+            centre=bool(centre),
+            censor=bool(censor),
+        )
+        run = settings.make_run(ess, draws, warmup, chains, alone=alone)
+        return cls(
+            description, as_mapping(priors), settings.one_of("sampler", sampler, SAMPLERS), run
+        )
+
+    @property
+    def columns(self) -> list[str]:
+        return self.description.columns
+
+    def fit_replicates(
+        self, data: Replicates, replicates: range, seed: str, keep_draws: bool = False
+    ) -> Estimates:
+        with ONE_AT_A_TIME:
+            problem = self.pose(replicates_table(data, replicates, self.columns))
+        run = dataclasses.replace(self.run, keep_draws=keep_draws)
+        return dataclasses.replace(self, run=run).solve(problem, seed)[0]
+
+    def pose(self, table: Table) -> KineticsProblem:
+        return build_problem(self.description, table, self.priors)
+
+    def notes(self, problem: KineticsProblem) -> list[str]:
+        """What the user should know was left out, or taken on trust."""
+        return describing.cautions(problem)
+
+    def solve(self, problem: KineticsProblem, seed: Any) -> tuple[Estimates, Any]:
+        table, parameters = problem.table, problem.beliefs.parameters
+        keys = keys_for(seed, table.labels)
+        estimates, details = Estimates.blank(len(keys), parameters, STATISTICS, table.faults), None
+        for groups, cohorts in problem.batches():
+            keep_every = self._keep_every(cohorts.real.shape[1]) if self.run.alone else None
+            model = dataclasses.replace(problem.beliefs.model, keep_every=keep_every)
+            found = driver.sample(model, cohorts, keys[groups], SAMPLERS[self.sampler], self.run)
+            estimates.record(groups, parameters, found.summary, found.status, found.draws)
+            details = take(found, 0), keep_every
+        return estimates, details
+
+    def _keep_every(self, subjects: int) -> int:
+        """How to thin the subjects' draws so that they fit in memory."""
+        run, nuts = self.run, self.sampler == "nuts"
+        most = max(run.ess, 1000) * max(each.draws_per_ess for each in SAMPLERS[self.sampler])
+        total = subjects * (run.draws * run.chains if run.draws else most)
+        allowed = [4] if nuts else [2**power for power in range(BLOCK_LENGTH.bit_length())]
+        for every in allowed:
+            if total / every <= MOST_SUBJECT_DRAWS * (4 if nuts else 1):
+                return every
+        raise InputError(
+            f"The draws of {subjects:,} subjects would not fit in memory. Ask for a smaller ess or "
+            "fewer draws" + (", or use sampler='auto'." if nuts else ".")
+        )
+
+
+def kinetics(
+    data: Any,
+    *,
+    value: str,
+    time: str,
+    lod: float | str,
+    scale: str,
+    subject: str | None = None,
+    covariates: str | None = None,
+    baseline: float | None = None,
+    centre: bool = True,
+    censor: bool = True,
+    priors: Mapping[str, Any] | None = None,
+    sampler: str = "auto",
+    ess: int = 1000,
+    draws: int | None = None,
+    warmup: int | None = None,
+    chains: int | None = None,
+    seed: int = 0,
+) -> KineticsFit:
+    """Fit serial test results that rise and fall, vanish below a limit, and are sometimes false.
+
+    Args:
+        data: A pandas or Polars frame, a dict of arrays, or a file's path, with a row a test.
+        value: The column of results. <0.5, <LOD, ND, Undetermined and negative are non-detects,
+            and an empty cell is a missing test.
+        time: The column of times: numbers in any unit, or dates, which count in days.
+        lod: The detection limit in the units of `value`, or a column of limits.
+        scale: "raw" for concentrations (modelled as log10), "log", or "ct" (lower means more).
+        subject: The column that says whose test it is. Left out, all rows are one subject's.
+        covariates: Such as `"~ vaccinated"`. They shift log peak, log rise and log fall.
+        baseline: The level from which peak, rise and fall are measured, in the units of `value`.
+            By default it is the limit, or the most sensitive limit if they differ.
+        centre: Count each subject's time from their highest reading.
+        censor: False takes each non-detect for a reading equal to the limit, and every result
+            for true. That is biased, and is there to be compared with.
+        priors: By parameter, or `weights` or `peak_time`: a NumPyro distribution, its text,
+            "flat", or a number that fixes it. `{"weights": [1, 0, 0]}` rules out false results.
+            The rest get weak priors that follow the data's scales.
+        sampler: auto or gibbs for the blocked sampler, or nuts.
+        ess: Sample until every parameter of the summary has this bulk ESS, and R-hat is 1.01 at
+            most.
+        draws: Keep exactly this many draws per chain instead.
+        warmup: Iterations per chain to discard first.
+        chains: Four by default.
+        seed: The same seed gives the same result.
+
+    Raises:
+        InputError: If the data or an argument cannot be used.
+    """
+    analysis = KineticsAnalysis.of(
+        value=value,
+        time=time,
+        lod=lod,
+        scale=scale,
+        subject=subject,
+        covariates=covariates,
+        baseline=baseline,
+        centre=centre,
+        censor=censor,
+        priors=priors,
+        sampler=sampler,
+        ess=ess,
+        draws=draws,
+        warmup=warmup,
+        chains=chains,
+        alone=True,
+    )
+    seed = settings.checked_seed(seed)
+    problem = analysis.pose(Table(data, analysis.columns))
+    notes = analysis.notes(problem)
+    warn_of(notes)
+    found, (posterior, keep_every) = analysis.solve(problem, seed)
+    result = KineticsFit(problem, found.frame(0), found.status[0], posterior, keep_every, notes)
+    result.warn_unless_converged()
+    return result
+
+
+def kinetics_many(data: Any, *, by: str, seed: int = 0, **arguments: Any) -> pd.DataFrame:
+    """Fit every group of column `by` in one batched computation. The arguments are `kinetics`'s.
+
+    Returns the summaries stacked, with `by`, `parameter` and `status` added. A group that cannot
+    be fitted, or does not converge, has the cause as its status and leaves the others untouched.
+    """
+    analysis = KineticsAnalysis.of(**arguments, alone=False)
+    if not isinstance(by, str) or by in ("parameter", "status", *STATISTICS):
+        raise InputError(f"by={by!r} must name a column, and not one that the result also has.")
+    seed = settings.checked_seed(seed)
+    table = Table(data, analysis.columns, by)
+    problem = analysis.pose(table)
+    warn_of(analysis.notes(problem))
+    outcome, _ = analysis.solve(problem, seed)
+    warn_of_failures(outcome.status)
+    return outcome.stacked(by, table.labels)

@@ -1,0 +1,119 @@
+"""Read test results and their limits, on a scale where higher means more."""
+
+import dataclasses
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mismeasure.errors import InputError
+from mismeasure.tables.cells import NON_DETECT
+from mismeasure.tables.table import Table
+
+SCALES = ("raw", "log", "ct")
+_BEYOND_LAST_CYCLE = r"^(>\s*=?|≥)(?=\s*\d)"
+_REMEDY = (
+    "Write a number; or <LOD, ND, Undetermined or negative for a non-detect; or leave the cell "
+    "empty if the test is missing."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    """Between the units of the data and the model's levels: log10, the same, or −Ct."""
+
+    name: str
+
+    def level(self, values: Any) -> Any:
+        if self.name == "raw":
+            with np.errstate(divide="ignore", invalid="ignore"):
+                return np.log10(values)
+        return -values if self.name == "ct" else values
+
+    def value(self, levels: Any) -> Any:
+        return 10.0**levels if self.name == "raw" else self.level(levels)
+
+    @property
+    def unit(self) -> str:
+        return {"raw": "log10 units", "log": "log units", "ct": "cycles"}[self.name]
+
+    def allows(self, values: Any) -> Any:
+        return np.isfinite(values) & ((values > 0) | (self.name == "log"))
+
+    def checked(self, name: str, value: Any) -> float:
+        """The level of an argument that is in the units of the data."""
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not (is_number and self.allows(value)):
+            kind = "finite" if self.name == "log" else "positive"
+            raise InputError(
+                f"With scale={self.name!r}, {name} must be a {kind} number in the units of the "
+                f"readings, not {value!r}."
+            )
+        return float(self.level(float(value)))
+
+
+class Results(NamedTuple):
+    """Levels, one for each row of the table."""
+
+    level: np.ndarray  # equal to the limit for a non-detect, and NaN for a missing test
+    limit: np.ndarray
+    stated_limit: np.ndarray  # as `lod` gave it, which a cell such as <0.5 may have raised
+
+
+def read_results(table: Table, name: str, lod: float | str, scale: Scale) -> Results:
+    """`lod` is a level or a column's name."""
+    values, marked = _read_cells(table, name, scale)
+    level = scale.level(values)
+    if scale.name == "ct":
+        table.reject(
+            values <= 0,
+            lambda row: (
+                f"{name} is {values[row]:g}, which is not a Ct: it would be the strongest result "
+                "possible. Write ND or the limit for a non-detect, or empty the cell if the test "
+                "is missing."
+            ),
+        )
+    elif scale.name == "raw":
+        table.reject(
+            values < 0,
+            lambda row: (
+                f"{name} is {values[row]:g}, and a concentration cannot be negative. Write ND for "
+                "a non-detect, or use scale='log' if the values are logarithms."
+            ),
+        )
+    table.reject(level == np.inf, lambda _: f"{name} is infinite. Correct it or drop the row.")
+
+    stated = np.full(len(table), np.nan if isinstance(lod, str) else lod)
+    tested = marked | ~np.isnan(values)
+    if isinstance(lod, str):
+        limits = table.numbers(lod)
+        limits = np.where(np.isnan(limits) & marked, values, limits)
+        table.reject(
+            tested & ~scale.allows(limits),
+            lambda row: (
+                f"{lod} is {'empty' if np.isnan(limits[row]) else limits[row]}, which is no "
+                f"limit on the {scale.name} scale. Give the assay's limit for every test."
+            ),
+        )
+        stated = scale.level(limits)
+    limit = np.where(marked, np.fmax(level, stated), stated)
+    # A limit that was stored in single precision is still the limit.
+    hidden = marked | (level <= limit + 2e-7 * (1 + np.abs(limit)))
+    return Results(np.where(hidden, limit, level), limit, stated)
+
+
+def _read_cells(table: Table, name: str, scale: Scale) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's number or NaN, and whether it is marked as a non-detect."""
+    if not table.is_text(name):
+        return table.numbers(name), np.zeros(len(table), bool)
+    text, marker = table.text(name), NON_DETECT
+    table.refuse_cells(name, text.str.fullmatch(r"<\s*=?|≤").to_numpy(bool), _REMEDY)
+    if scale.name == "ct":
+        marker += f"|{_BEYOND_LAST_CYCLE}"
+        table.refuse_cells(
+            name,
+            text.str.match(r"(<\s*=?|≤)\s*[\d.]").to_numpy(bool),
+            "A lower Ct is a stronger result, so that is not a non-detect. Write the Ct itself, "
+            "or ND or a form such as >40 for a non-detect.",
+        )
+    return table.marked_numbers(name, marker, _REMEDY)  # type: ignore[return-value]
