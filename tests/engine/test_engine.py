@@ -62,6 +62,13 @@ def test_the_accelerator_path_gives_the_same_posterior(sampler, monkeypatch):
     assert_same_posterior(*(each.set_index(["group", "parameter"]) for each in (found, expected)))
 
 
+@pytest.mark.parametrize(("count", "alone"), [(1, True), (1, False), (150, False)])
+def test_a_function_is_mapped_over_every_data_set(count, alone):
+    rows = np.random.default_rng(0).normal(size=(count, 5))
+    squares = batching.over_datasets(jnp.power, 2.0, work=5, alone=alone)(rows)
+    np.testing.assert_allclose(squares, 2**rows, rtol=1e-14)
+
+
 def test_chunks_are_spread_over_several_devices():
     program = """
 import threading, jax, numpy as np

@@ -198,6 +198,24 @@ def in_chunks(function: Callable[..., Any], size: int, *batch: Any) -> Any:
         return concatenate(in_parallel(run, range(0, total, size)))
 
 
+def over_datasets(
+    function: Callable[..., Result], *static: Hashable, work: int, alone: bool
+) -> Callable[..., Result]:
+    """Map `function(*static, *one data set)` over a batch, on every core.
+
+    `work` is roughly how many numbers it goes through for one data set, and `alone` says that one
+    is all there is.
+    """
+    width = 1 if alone else lanes(work, 32 if on_cpu() else 4096)
+    call = batched(function, *static, width=width, effort=Effort.worth(work, alone), alone=alone)
+
+    def over(*batch: Any) -> Result:
+        calls = min(4, math.ceil(batch_size(batch) / width / workers()))
+        return in_chunks(call, width * calls, *batch)
+
+    return over
+
+
 def padded_length(rows: int) -> int:
     """One of four lengths in each doubling, so that a slightly different n compiles nothing."""
     step = 2 ** max(4, math.ceil(math.log2(max(rows, 1))) - 3)

@@ -29,7 +29,6 @@ from mismeasure.engine.mode import audit, find_mode, stay_at_start
 MOST_RHAT = 1.01
 LEAST_ESS = 400  # for a run of fixed length to count as converged
 MOST_DIVERGENT_SHARE = 0.001
-LIGHT_WORK, HEAVY_WORK = 1000, 50_000  # as `Model.work` counts it
 _ESS, _RHAT = map(diagnostics.STATISTICS.index, ("ess_bulk", "rhat"))
 
 
@@ -102,13 +101,10 @@ class _Attempt:
         return self.width * calls if on_cpu() else self.width
 
     def _call(self, function: Callable[..., Any], *static: Any, stay: bool = False) -> Any:
-        """Code is optimised the more, the longer it will run."""
-        light, effort = self.work < LIGHT_WORK, Effort.SOME
+        evaluations = 30
         if function is self.sampler.advance:
-            if self.work > HEAVY_WORK or not (self.run.alone or (light and self.width == 1)):
-                effort = Effort.MOST
-        elif light and (self.width == 1 or function is not find_mode):
-            effort = Effort.LEAST
+            evaluations = self.block_size * (1 if self.run.alone else 64)
+        effort = Effort.worth(max(self.work, 500) * evaluations, self.run.alone)
         return batched(
             function, *static, width=self.width, effort=effort, alone=self.run.alone, stay=stay
         )
