@@ -124,3 +124,19 @@ def test_a_terminal_shows_progress_and_ctrl_c_keeps_the_finished_chunks(tmp_path
         process.send_signal(signal.SIGINT)
         assert process.wait(timeout=60) == 130
     assert len(pd.read_parquet(tmp_path / "out" / "chunks")) >= 128
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a closed pipe is another error there")
+@pytest.mark.parametrize("asked", [["--help"], ["--method", "naive", "--out", "out"]])
+def test_a_reader_that_leaves_early_is_no_error_and_loses_nothing(path, tmp_path, asked):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as closed:
+        ended = subprocess.run(
+            [sys.executable, "-m", "mismeasure", "fit", VALIDATED, path, *asked],
+            cwd=tmp_path,
+            stdout=closed,
+            stderr=subprocess.PIPE,
+        )
+    assert (ended.returncode, ended.stderr) == (0, b"")
+    assert (tmp_path / "out" / "summary.csv").exists() == ("--out" in asked)

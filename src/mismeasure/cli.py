@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import platformdirs
 
@@ -33,7 +33,16 @@ def run() -> int:
     try:
         return main()
     finally:
+        _write(sys.stdout, "", end="")  # argparse leaves its help unflushed
         gc.freeze()
+
+
+def _write(stream: TextIO, text: object, end: str = "\n") -> None:
+    """A reader that has left, as `head` does, is no error, and the work must still be saved."""
+    try:
+        print(text, end=end, file=stream, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -44,16 +53,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     with warnings.catch_warnings(action="default", category=UserWarning):
         warnings.filterwarnings("ignore", "Error (writing|reading) persistent compilation cache")
-        warnings.showwarning = lambda message, *_, **__: print(
-            f"warning: {message}", file=sys.stderr
-        )
+        warnings.showwarning = lambda message, *_, **__: _write(sys.stderr, f"warning: {message}")
         try:
             return int(command(**chosen))
         except (InputError, OSError) as error:
-            print(f"error: {error}", file=sys.stderr)
+            _write(sys.stderr, f"error: {error}")
             return BAD_INPUT
         except KeyboardInterrupt:
-            print("Interrupted.", file=sys.stderr)
+            _write(sys.stderr, "Interrupted.")
             return INTERRUPTED
 
 
@@ -181,9 +188,9 @@ def _study(name: str, style: str, **arguments: Any) -> int:
 
     result = load_study(name).run(**arguments)
     if result.remaining:
-        print(f"This shard is done. Others have {result.remaining} chunks to go.", file=sys.stderr)
+        _write(sys.stderr, f"This shard is done. Others have {result.remaining} chunks to go.")
     else:
-        print(to_csv(result.performance).rstrip("\n") if style == "csv" else result)
+        _write(sys.stdout, to_csv(result.performance).rstrip("\n") if style == "csv" else result)
     return 0
 
 
@@ -200,7 +207,7 @@ def _run_fit(
     if out is not None:
         saving.refuse_to_overwrite(out, overwrite)
     result: Fit = fitter(priors=_pairs("--prior", priors), **arguments)
-    print(saving.FORMATS[style](result).rstrip("\n"))
+    _write(sys.stdout, saving.FORMATS[style](result).rstrip("\n"))
     if out is not None:
         saving.save(result, out)
     return 0 if result.converged else NOT_CONVERGED
