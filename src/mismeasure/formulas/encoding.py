@@ -2,32 +2,34 @@
 
 import ast
 import dataclasses
-from collections.abc import Iterable
-from typing import Any
+import warnings
+from collections.abc import Collection, Hashable, Iterable
 
 import numpy as np
 import pandas as pd
-from formulaic import ModelSpec
+from formulaic import ModelMatrix, ModelSpec
 from formulaic.errors import FormulaicError
 from formulaic.formula import SimpleFormula
+from formulaic.parser.types import Factor, Term
 
 from mismeasure.errors import InputError
-from mismeasure.formulas.expressions import FUNCTIONS, Column, Expression, called, parse
-from mismeasure.tables.table import MOST_LEVELS, Table
+from mismeasure.formulas.expressions import Expression
+from mismeasure.formulas.syntax import Column, called, parse
+from mismeasure.tables.table import MOST_LEVELS, Learnt, Table
 
 MOST_COLUMNS = 300
-
 MOST_CELLS = 200_000_000  # rows times columns
 
 
 def declared_categorical(factors: Iterable[Expression]) -> set[str]:
-    calls: list[Any] = [
-        node for each in factors for node in ast.walk(each.tree) if called(node) == "C"
-    ]
+    nodes = [node for each in factors for node in ast.walk(each.tree)]
+    calls = [node for node in nodes if isinstance(node, ast.Call) and called(node) == "C"]
     return {call.args[0].id for call in calls if call.args and isinstance(call.args[0], Column)}
 
 
-def read_covariates(table: Table, names: Iterable[str], factors: Iterable[Expression]) -> Any:
+def read_covariates(
+    table: Table, names: Iterable[str], factors: Iterable[Expression]
+) -> pd.DataFrame:
     """A frame of the columns that error-free terms use, each as numbers or as categories."""
     categorical = declared_categorical(factors)
     columns = {name: table.values(name, as_factor=name in categorical) for name in names}
@@ -48,10 +50,12 @@ def read_covariates(table: Table, names: Iterable[str], factors: Iterable[Expres
 
 @dataclasses.dataclass(frozen=True)
 class Encoder:
-    """One right-hand side, with the categories and knots that it found in the data."""
+    """One right-hand side, with the categories, knots and means that it found in the data."""
 
     spec: ModelSpec
-    categories: dict[str, list[Any]]
+    categories: dict[str, list[Hashable]]
+    expressions: dict[str, Expression]  # the factors that are more than a column, by their text
+    learnt: Learnt
 
     @classmethod
     def learn(cls, terms: SimpleFormula, frame: pd.DataFrame) -> tuple["Encoder", np.ndarray]:
@@ -64,31 +68,44 @@ class Encoder:
                 if len(present.categories) < 2:
                     raise InputError(f"Column {name!r} is constant. Remove it from the formula.")
         _refuse_size(len(frame), sum(_least_columns(term, frame) for term in terms))
-        matrix = cls(ModelSpec(terms, na_action="ignore", output="numpy"), categories)._apply(frame)
-        return cls(matrix.model_spec, categories), _columns_of(matrix, len(frame))
+        # Expressions are worked out here, as in the rest of the formula. formulaic looks them up.
+        expressions = {
+            factor.expr: Expression(parse(factor.expr))
+            for term in terms
+            for factor in term.factors
+            if factor.eval_method is Factor.EvalMethod.PYTHON
+        }
+        lookups = SimpleFormula(
+            Term(Factor(f.expr, eval_method="lookup") if f in expressions else f for f in t.factors)
+            for t in terms
+        )
+        spec = ModelSpec(lookups, na_action="ignore", output="numpy")
+        blank = cls(spec, categories, expressions, {})
+        matrix = blank._apply(frame)
+        return dataclasses.replace(blank, spec=matrix.model_spec), _columns_of(matrix, len(frame))
 
     def __call__(self, frame: pd.DataFrame) -> np.ndarray:
         return _columns_of(self._apply(frame), len(frame))
 
-    def _apply(self, frame: pd.DataFrame) -> Any:
+    def _apply(self, frame: pd.DataFrame) -> ModelMatrix:
+        frame = frame.copy(deep=False)
         for name, known in self.categories.items():
-            unseen = frame[name][~frame[name].isin(known)]
-            if len(unseen):
-                raise InputError(
-                    f"Column {name!r} has the category {unseen.iloc[0]!r}, which the fit has not "
-                    f"seen. Its categories are {', '.join(map(str, known))}."
-                )
-        frame = frame.assign(
-            **{
-                n: pd.Categorical(frame[n].to_numpy(), known)
-                for n, known in self.categories.items()
-            }
-        )
+            _refuse_unseen(f"Column {name!r}", frame[name], known)
+            frame[name] = pd.Categorical(frame[name].to_numpy(), known)
+        values = {text: each.apply(frame, self.learnt) for text, each in self.expressions.items()}
+        for text, value in values.items():
+            if isinstance(value, np.ndarray) and value.dtype.kind == "U":
+                values[text] = pd.Series(value, frame.index, object)
         try:
-            with np.errstate(all="ignore"):
-                return self.spec.get_model_matrix(frame, context=FUNCTIONS)
+            # formulaic warns of an unknown level and gives it the base level's columns.
+            with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+                matrix = self.spec.get_model_matrix(frame, context=values)
         except (FormulaicError, ValueError, TypeError) as error:
             raise InputError(f"Cannot work out the formula's terms: {error}") from error
+        for text, (_, state) in matrix.model_spec.encoder_state.items():
+            if text in values and "categories" in state:
+                _refuse_unseen(text, pd.Series(np.asarray(values[text])), state["categories"])
+        return matrix
 
     @property
     def names(self) -> list[str]:
@@ -102,7 +119,15 @@ class Encoder:
         return ()
 
 
-def _least_columns(term: Any, frame: pd.DataFrame) -> int:
+def _refuse_unseen(subject: str, values: pd.Series, known: Collection[Hashable]) -> None:
+    if unseen := values[~values.isin(known)].head(1).tolist():
+        raise InputError(
+            f"{subject} has the category {unseen[0]!r}, which the fit has not seen. Its categories "
+            f"are {', '.join(map(str, known))}."
+        )
+
+
+def _least_columns(term: Term, frame: pd.DataFrame) -> int:
     """What a term's categories alone multiply up to, known before any matrix is built."""
     count = 1
     for factor in term.factors:
@@ -125,7 +150,7 @@ def _refuse_size(rows: int, columns: int) -> None:
         raise InputError(f"Rows times columns may be {MOST_CELLS:,} at most. Fit fewer at a time.")
 
 
-def _columns_of(matrix: Any, rows: int) -> np.ndarray:
+def _columns_of(matrix: ModelMatrix, rows: int) -> np.ndarray:
     _refuse_size(rows, matrix.shape[1])
     try:
         return np.asarray(matrix, float).reshape(rows, -1).T

@@ -1,83 +1,19 @@
 """The Python expressions inside a formula: the columns that they name, and their values."""
 
 import ast
-import copy
 import dataclasses
 import functools
-import re
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from formulaic.transforms import TRANSFORMS
 
 from mismeasure.errors import InputError
+from mismeasure.formulas.evaluation import Columns, evaluate, learns
+from mismeasure.formulas.syntax import Column, called, columns_in, source_of
 from mismeasure.tables import cells
-from mismeasure.tables.table import Table
+from mismeasure.tables.table import Learnt, Table
 
-FUNCTIONS = {**TRANSFORMS, "sqrt": np.sqrt, "log1p": np.log1p, "abs": np.abs}
-_NOT_COLUMNS = {"np", "contr", "Treatment", "Poly", "Sum", "Helmert", "Diff", "str", "int", "float"}
-
-
-class Column(ast.Name):
-    """A name in an expression that stands for a column."""
-
-
-def quote(name: str) -> str:
-    return name if name.isidentifier() else f"`{name}`"
-
-
-def parse(text: str) -> ast.expr:
-    """The expression's tree, with a `Column` for each plain, dotted or `quoted` column name."""
-    quoted: dict[str, str] = {}
-
-    def alias(match: re.Match[str]) -> str:
-        if match[1] is None:
-            return match[0]
-        quoted[name := f"_quoted_{len(quoted)}"] = match[1]
-        return name
-
-    class FindColumns(ast.NodeTransformer):
-        def visit_Name(self, node: ast.expr) -> ast.expr:
-            name = ast.unparse(node)
-            if name.split(".")[0] in _NOT_COLUMNS:
-                return node
-            return Column(quoted.get(name, name), ast.Load())
-
-        def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-            is_dotted_name = re.fullmatch(r"[\w.]+", ast.unparse(node))
-            return self.visit_Name(node) if is_dotted_name else self.generic_visit(node)
-
-        def visit_Call(self, node: ast.Call) -> ast.AST:
-            if isinstance(node.func, ast.Name) and node.func.id == "Q":
-                return Column(ast.literal_eval(node.args[0]), ast.Load())
-            if ast.unparse(node.func) in ("factor", "as.factor"):
-                raise ValueError("write C() where R has factor()")
-            if isinstance(node.func, ast.Attribute):
-                node.func.value = self.visit(node.func.value)
-            node.args = [self.visit(each) for each in node.args]
-            node.keywords = [self.visit(each) for each in node.keywords]
-            return node
-
-    try:
-        source = re.sub(r"""'[^']*'|"[^"]*"|`([^`]*)`""", alias, text)
-        return FindColumns().visit(ast.parse(source.strip(), mode="eval").body)
-    except (SyntaxError, ValueError, IndexError) as error:
-        raise InputError(f"Cannot read {text!r} in the formula: {error.args[0]}.") from error
-
-
-def renamed(tree: ast.expr, rename: Any) -> ast.expr:
-    class Rename(ast.NodeTransformer):
-        def visit_Column(self, node: Column) -> ast.Name:
-            return ast.Name(rename(node.id), ast.Load())
-
-    return ast.fix_missing_locations(Rename().visit(copy.deepcopy(tree)))
-
-
-def called(tree: ast.AST) -> str | None:
-    """The function's name, if this is a plain call."""
-    return tree.func.id if isinstance(tree, ast.Call) and isinstance(tree.func, ast.Name) else None
+__all__ = ["Column", "Expression", "called"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +22,7 @@ class Expression:
 
     @functools.cached_property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys(n.id for n in ast.walk(self.tree) if isinstance(n, Column)))
+        return columns_in(self.tree)
 
     @property
     def column(self) -> str | None:
@@ -95,21 +31,23 @@ class Expression:
 
     @functools.cached_property
     def source(self) -> str:
-        return ast.unparse(renamed(self.tree, quote))
+        return source_of(self.tree)
 
     def __str__(self) -> str:
         return self.column or self.source
 
-    def _code(self) -> Any:
-        tree = renamed(self.tree, lambda name: f"_column_{self.columns.index(name)}")
-        return compile(ast.Expression(tree), "<formula>", "eval")
+    @functools.cached_property
+    def learns(self) -> bool:
+        """Whether its value on a row may depend on other rows, as scale(w) and w.mean() do."""
+        return learns(self.tree)
 
-    def apply(self, columns: Mapping[str, Any], functions: Mapping[str, Any] = FUNCTIONS) -> Any:
-        # Only the formula's own text is compiled. Headers and cells are never more than values.
-        names = {f"_column_{i}": columns[name] for i, name in enumerate(self.columns)}
+    def apply(self, columns: Columns, learnt: Learnt | None = None) -> object:
+        """Its value. What it learns from the rows is kept in `learnt`, or is taken from there."""
         try:
             with np.errstate(all="ignore"):
-                return eval(self._code(), {**functions, **names})
+                return evaluate(self.tree, columns, {} if learnt is None else learnt)
+        except InputError:
+            raise
         except Exception as error:
             raise InputError(f"Cannot work out {self}: {error}.") from error
 
@@ -123,7 +61,8 @@ class Expression:
             for name in self.columns
         }
         try:
-            values = np.broadcast_to(np.asarray(self.apply(columns), float), len(table))
+            result = columns[self.column] if self.column else self.apply(columns, table.learnt)
+            values = np.broadcast_to(np.asarray(result, float), len(table))
         except InputError:
             raise
         except (TypeError, ValueError) as error:

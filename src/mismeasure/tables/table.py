@@ -19,6 +19,8 @@ MOST_LEVELS = 200
 MOST_LEVELS_WITH_UNITS = 12  # doses such as "10 mg" may be categories, but not ages such as "48 y"
 _OR_CATEGORIES = "Correct or empty the cell, or write C({}) if the column holds categories."
 
+Learnt = dict[tuple[str, str], Any]  # by the kind of fact, and the column or expression
+
 
 class Table:
     """The `wanted` columns of a frame, a dict of arrays or a file.
@@ -33,8 +35,13 @@ class Table:
         wanted: Collection[str],
         by: str | None = None,
         optional: Collection[str] = (),
+        learnt: Learnt | None = None,
     ) -> None:
-        """An `optional` column that the data lack is empty, and is listed in `absent`."""
+        """An `optional` column that the data lack is empty, and is listed in `absent`.
+
+        New rows are given the fitted table's `learnt`, so that they are read as its rows were.
+        """
+        self.is_new, self.learnt = learnt is not None, dict(learnt or {})
         wanted = list(dict.fromkeys([*wanted, *([] if by is None else [by])]))
         frame = _as_frame(data, [*wanted, *optional])
         if isinstance(data, str | os.PathLike):

@@ -12,7 +12,7 @@ from mismeasure.laws import Response
 from mismeasure.regression.formula.design import Layout
 from mismeasure.regression.formula.readings import read_binary, read_measured
 from mismeasure.regression.structure import Misclassified, Rows, Structure, design_at
-from mismeasure.tables.table import Table
+from mismeasure.tables.table import Learnt, Table
 
 
 class NewRows(NamedTuple):
@@ -23,7 +23,7 @@ class NewRows(NamedTuple):
 
 
 def read_new_rows(
-    layout: Layout, data: Any, given: str | None, as_recorded: bool = False
+    layout: Layout, learnt: Learnt, data: Any, given: str | None, as_recorded: bool = False
 ) -> NewRows:
     """`given` is "readings" or "truth"; left out, it is whichever the data's columns allow.
 
@@ -34,7 +34,9 @@ def read_new_rows(
         length = max((len(each) for each in data.values() if np.ndim(each)), default=1)
         data = {name: each if np.ndim(each) else [each] * length for name, each in data.items()}
     needed = [*formula.covariates, *(name for each in formula.offsets for name in each.columns)]
-    table = Table(data, needed, optional=[*formula.reading_columns, *formula.latent_names])
+    table = Table(
+        data, needed, optional=[*formula.reading_columns, *formula.latent_names], learnt=learnt
+    )
     unread = set(formula.reading_columns) <= set(table.absent)
     given = given or ("truth" if unread else "readings")
     if given == "truth" and (lacking := [n for n in formula.latent_names if n in table.absent]):

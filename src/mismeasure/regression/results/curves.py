@@ -112,7 +112,7 @@ class TimeSummaries:
         _ = self._family
         if profiles is None:
             profiles = self._usual_profiles()[0]
-        new = read_new_rows(self._problem.layout, profiles, "truth")
+        new = read_new_rows(self._problem.layout, self._problem.table.learnt, profiles, "truth")
         draws, tables = self._draws.thinned(MOST_DRAWS), []
         for row in range(len(new.rows.used)):
             one = jax.tree.map(lambda array, row=row: array[..., row : row + 1], new.rows)

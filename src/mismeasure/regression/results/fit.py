@@ -89,7 +89,13 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
         """
         if given not in (None, "readings", "truth"):
             raise InputError(f"given={given!r} must be 'readings' or 'truth'.")
-        new = read_new_rows(self._problem.layout, new_data, given, self.method == "naive")
+        new = read_new_rows(
+            self._problem.layout,
+            self._problem.table.learnt,
+            new_data,
+            given,
+            self.method == "naive",
+        )
         if self.method == "simex" and new.structure == self._problem.layout.structure:
             # SIMEX has no model of the true values, and from readings the naive fit predicts well.
             return self._refit("naive").predict(new_data, given="readings")
