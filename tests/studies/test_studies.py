@@ -62,7 +62,7 @@ def test_measures_match_the_exact_ones_for_least_squares(uninterrupted):
     )
     assert table.loc["bias", "mcse"] == pytest.approx((variance / REPLICATES) ** 0.5, rel=0.15)
     assert performance_of(folder).startswith(
-        "slope,gaps,analysis,parameter,measure,value,mcse,n_used,n_failed\n"
+        "slope,gaps,analysis,parameter,measure,value,mcse,n_used,n_failed,n_widened\n"
     )
     pd.testing.assert_frame_equal(pd.read_parquet(folder / "estimates.parquet"), result.estimates)
     assert {path.name for path in folder.glob("*.png")} == {"plot-measures.png", "plot-zip.png"}
@@ -183,7 +183,8 @@ def test_a_folder_in_format_version_1_opens_whole(tmp_path):
         Path(__file__).parents[1] / "stored" / "study-version-1", tmp_path, dirs_exist_ok=True
     )
     kept, before = pd.read_csv(tmp_path / "performance.csv"), contents(tmp_path / "chunks")
-    pd.testing.assert_frame_equal(STUDY.run(8, out=tmp_path).performance, kept, check_dtype=False)
+    found = STUDY.run(8, out=tmp_path).performance
+    pd.testing.assert_frame_equal(found, kept.assign(n_widened=0), check_dtype=False)
     assert contents(tmp_path / "chunks") == before
 
 
@@ -249,7 +250,7 @@ def test_priors_are_recorded_and_flattened_alike_in_every_process():
 import jax
 from numpyro.distributions import TruncatedNormal
 from mismeasure.posterior.priors import Prior
-from mismeasure.studies.design import canonical
+from mismeasure.studies.scenarios import canonical
 prior = TruncatedNormal(1.0, 2.0, low=0.5)
 print(canonical(prior), jax.tree.leaves(Prior(("scale", 0), (0,), prior)))
 """

@@ -76,7 +76,8 @@ class Estimates:
         dataset, parameter = np.nonzero(self.reported)
         columns = {by: pd.Index(labels)[dataset], "parameter": pd.Index(self.parameters)[parameter]}
         columns |= zip(self.statistics, self.summary[self.reported].T, strict=True)
-        return pd.DataFrame(columns | {"status": self.status[dataset]})
+        columns |= {"status": self.status[dataset], "widened": self.widened[dataset]}
+        return pd.DataFrame(columns)
 
 
 class Analysis(Protocol):

@@ -113,7 +113,12 @@ def fit_many(formula: str, data: Any, *, by: str, seed: int = 0, **arguments: An
     be fitted, or does not converge, has the cause as its status and leaves the others untouched.
     """
     analysis = RegressionAnalysis.of(formula, **arguments, alone=False)
-    if not isinstance(by, str) or by in ("parameter", "status", *analysis.method.statistics):
+    if not isinstance(by, str) or by in (
+        "parameter",
+        "status",
+        "widened",
+        *analysis.method.statistics,
+    ):
         raise InputError(f"by={by!r} must name a column, and not one that the result also has.")
     table = Table(data, analysis.columns, by)
     problem = analysis.pose(table)

@@ -1,18 +1,21 @@
 """Simulation-based calibration (Talts et al. 2018): a test of a model and its sampler together."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from jax import Array
 from scipy.special import chdtrc
 
 from mismeasure.custom.sampling import element_names
 from mismeasure.engine.batching import in_parallel
 from mismeasure.errors import InputError
 from mismeasure.posterior.settings import checked_seed, whole_number
-from mismeasure.studies.design import analysis_of, simulate_replicates
+from mismeasure.studies.design import Arguments, analysis_of
+from mismeasure.studies.simulation import Simulation
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -71,8 +74,8 @@ class CalibrationCheck:
 
 
 def sbc(
-    simulate: Callable[[Any], tuple[Mapping[str, Any], Mapping[str, Any]]],
-    analysis: Mapping[str, Any],
+    simulate: Callable[[Array], tuple[Mapping[str, Any], Mapping[str, Any]]],
+    analysis: Arguments,
     *,
     replicates: int = 500,
     seed: int = 0,
@@ -86,10 +89,12 @@ def sbc(
         analysis: As in a `Study`.
     """
     replicates, seed = whole_number("replicates", replicates, 20, 10**6), checked_seed(seed)
+    simulation = Simulation(simulate, {}, seed)
+    simulation.trial()
 
     def rank(start: int) -> pd.DataFrame:
         numbers = range(start, min(start + CHUNK, replicates))
-        truth, data = simulate_replicates(simulate, {}, seed, numbers.start, numbers.stop)
+        truth, data = simulation.draw(numbers)
         names = element_names({name: values.shape[1:] for name, values in truth.items()})
         columns = np.hstack([values.reshape(len(numbers), -1) for values in truth.values()])
         truth = dict(zip(names, columns.T, strict=True))
@@ -100,10 +105,13 @@ def sbc(
             )
         ranks = {}
         for i in np.flatnonzero(outcome.status == "ok"):
-            pooled = outcome.draws[i].reshape(len(outcome.parameters), -1)
+            reported = list(itertools.compress(outcome.parameters, outcome.reported[i]))
+            if not truth.keys() <= set(reported):  # it was widened, so the truth has no rank
+                continue
+            pooled = outcome.draws[i].reshape(len(reported), -1)
             spaced = dict(
                 zip(
-                    outcome.parameters,
+                    reported,
                     pooled[:, np.linspace(0, pooled.shape[1] - 1, DRAWS).astype(int)],
                     strict=True,
                 )

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,12 +17,14 @@ NEEDED = [
     "upper",
     "median",
     "status",
+    "widened",
 ]
-COLUMNS = ["analysis", "parameter", "measure", "value", "mcse", "n_used", "n_failed"]
+COUNTS = ["n_failed", "n_widened"]
+COLUMNS = ["analysis", "parameter", "measure", "value", "mcse", "n_used", *COUNTS]
 
 
-def _mean(values: Any) -> tuple[float, float]:
-    values = pd.Series(values, dtype=float)
+def _mean(values: pd.Series) -> tuple[float, float]:
+    values = values.astype(float)
     return values.mean(), values.sem()
 
 
@@ -57,7 +58,7 @@ def measure(estimates: pd.DataFrame) -> pd.DataFrame:
         ["analysis", "parameter"], sort=False, observed=True
     ):
         used = fits[fits["status"] == "ok"].sort_values("replicate")
-        counts = len(used), len(fits) - len(used)
+        counts = len(used), len(fits) - len(used), int((fits["widened"] != "").sum())
         rows += [
             (analysis, parameter, *each, *counts)
             for each in _measures(used, bool(fits["median"].count()))

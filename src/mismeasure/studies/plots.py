@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from mismeasure.posterior.plots import panels, plain
+from mismeasure.studies.performance import COUNTS
 
 MOST_ZIPPED_SCENARIOS = 6
 
@@ -19,7 +20,7 @@ def _label(values: dict[str, Any]) -> str:
 def measures(parameter: str, wide: pd.DataFrame) -> Figure:
     """Each measure ± 2 Monte Carlo SEs, with scenarios down the side."""
     keys = wide.index.to_frame(index=False)
-    settings = keys.drop(columns=["analysis", "n_failed"])
+    settings = keys.drop(columns=["analysis", *COUNTS])
     labels = [_label(row) for row in settings.to_dict("records")] or [""] * len(keys)  # type: ignore[arg-type]
     place, scenarios = pd.factorize(np.array(labels))
     number, analyses = pd.factorize(keys["analysis"])

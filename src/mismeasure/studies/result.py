@@ -14,7 +14,7 @@ from mismeasure.errors import InputError
 from mismeasure.posterior.tables import to_csv
 from mismeasure.studies import performance
 from mismeasure.studies.design import Design
-from mismeasure.studies.storage import Folder, replacing
+from mismeasure.studies.storage import Folder, writing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,7 +32,7 @@ class StudyResult:
 
     def __init__(self, design: Design, folder: Folder, replicates: int) -> None:
         self._design, self._folder, self._replicates = design, folder, replicates
-        self.remaining = len(folder.remaining(len(design.scenarios), replicates))
+        self.remaining = len(folder.remaining(replicates))
 
     def _read(
         self, scenario: int, replicates: int, columns: list[str] | None = None
@@ -88,7 +88,7 @@ class StudyResult:
     def _wide(self, parameter: str) -> pd.DataFrame:
         """A row for each scenario and analysis, and a (value or mcse, measure) column."""
         own = self.performance[self.performance["parameter"] == parameter]
-        keys = [*self._settings, "analysis", "n_failed"]
+        keys = [*self._settings, "analysis", *performance.COUNTS]
         order = pd.MultiIndex.from_frame(own[keys].drop_duplicates())
         return own.pivot(index=keys, columns="measure", values=["value", "mcse"]).reindex(order)
 
@@ -110,9 +110,9 @@ class StudyResult:
             table = pd.DataFrame(text, wide.index)
             if (ratios := self._mse_ratios(parameter)) is not None:
                 table["naive/mse"] = ratios.map("{:.2f}".format)
-            tables[parameter] = table.assign(
-                failed=wide.index.get_level_values("n_failed")
-            ).droplevel("n_failed")
+            for count in performance.COUNTS:
+                table[count.removeprefix("n_")] = wide.index.get_level_values(count)
+            tables[parameter] = table.droplevel(performance.COUNTS)
         return tables
 
     def _heading(self) -> str:
@@ -185,20 +185,27 @@ class StudyResult:
         return kinds[kind]()
 
     def save(self) -> None:
-        """Write the estimates, the measures and the plots beside the chunks."""
+        """Write the estimates, the measures and the plots beside the chunks.
+
+        Those of a run with more replicates are left as they are.
+        """
         folder, scenarios = self._folder, range(len(self._design.scenarios))
+        holds_more = any(chunk.stop > self._replicates for chunk, _ in folder.finished())
+        if holds_more and max(folder.saved_replicates()) > self._replicates:
+            return
         schema = next(folder.read(0, self._replicates)).schema
         with (
-            replacing(folder.path / "estimates.parquet") as draft,
+            writing(folder.estimates) as draft,
             pq.ParquetWriter(draft, schema) as writer,
         ):
             for scenario in scenarios:
                 for table in folder.read(scenario, self._replicates):
                     writer.write_table(table.cast(schema))
-        with replacing(folder.path / "performance.csv") as draft:
+        with writing(folder.performance) as draft:
             draft.write_text(to_csv(self.performance), encoding="utf-8")
-        for kind, draw in self._plots(self._parameters[0]).items():
-            with replacing(folder.path / f"plot-{kind}.png") as draft:
+        plots = self._plots(self._parameters[0]) if self._parameters else {}
+        for kind, draw in plots.items():
+            with writing(folder.path / f"plot-{kind}.png") as draft:
                 draw().savefig(draft, format="png", dpi=110)
 
 

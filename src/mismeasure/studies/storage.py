@@ -1,133 +1,179 @@
 """A study's folder: a manifest, and one Parquet file for each finished chunk."""
 
 import contextlib
-import json
 import os
 import re
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from mismeasure.errors import InputError
-from mismeasure.studies.design import Chunk
+from mismeasure.studies.design import Chunk, Design
+from mismeasure.studies.manifest import Manifest, checksum
+from mismeasure.studies.scenarios import DIGEST_COLUMN
 
-FORMAT_VERSION = 1
-_CHUNK_NAME = re.compile(r"s(\d+)-r(\d+)-(\d+)\.parquet")
+UNREADABLE = (pa.ArrowException, OSError, ValueError, KeyError)  # what a damaged table can raise
+_CHUNK_NAME = re.compile(r"s(\d+)-r(\d+)-(\d+)(?:-(\w+))?\.parquet")
+_STEM = "s{:04d}-r{:07d}-{:07d}"
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def writing(path: Path, *, replace: bool = True) -> Iterator[Path]:
     """A path to write to, which becomes `path` only once it is whole and on the disk."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    with _draft(path.parent) as draft:
+        yield draft
+        _flush(draft)
+        if not replace:
+            with contextlib.suppress(OSError):  # it exists, or this file system has no links
+                os.link(draft, path)
+        if replace or not path.exists():
+            draft.replace(path)
+
+
+@contextlib.contextmanager
+def _draft(folder: Path) -> Iterator[Path]:
+    draft = folder / f".{uuid.uuid4().hex}.tmp"
     try:
         yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def damaged(path: Path) -> InputError:
+    return InputError(
+        f"{path} is damaged. Restore it from a copy, or delete it and run the study again."
+    )
 
 
 class Folder:
     """Opening a folder makes it if need be, and refuses one that holds another study."""
 
-    def __init__(self, path: Path, description: dict[str, Any], chunk_size: int) -> None:
-        self.path, manifest = path, path / "manifest.json"
+    def __init__(self, path: Path, design: Design, manifest: Manifest) -> None:
+        self.path, self.design, self.manifest = path, design, manifest
+        self.estimates, self.performance = path / "estimates.parquet", path / "performance.csv"
+        self._record = path / "manifest.json"
         if path.exists() and not path.is_dir():
             raise InputError(f"{path} is a file. Give `out` a folder.")
-        results = ("chunks/*", "estimates.parquet", "performance.csv", "plot-*.png")
+        results = ("chunks/*.parquet", self.estimates.name, self.performance.name, "plot-*.png")
         others = [found for pattern in results for found in path.glob(pattern)]
-        if not manifest.exists():
-            if others:
-                raise InputError(
-                    f"{others[0]} exists, and {path} has no manifest. Choose another folder."
-                )
-            path.mkdir(parents=True, exist_ok=True)
-            record = {"format_version": FORMAT_VERSION, "chunk_size": chunk_size, **description}
-            with replacing(manifest) as draft:
-                draft.write_text(json.dumps(record), encoding="utf-8")
-        self.chunk_size = self._check(manifest, description)
-        (path / "chunks").mkdir(exist_ok=True)
-
-    def _check(self, manifest: Path, description: dict[str, Any]) -> int:
-        try:
-            stored = json.loads(manifest.read_text(encoding="utf-8"))
-            version, chunk_size = stored["format_version"], stored["chunk_size"]
-        except (ValueError, KeyError, TypeError) as error:
+        if others and not self._record.exists():
             raise InputError(
-                f"{manifest} is not a study's manifest. Choose another folder."
-            ) from error
-        if version != FORMAT_VERSION:
-            raise InputError(
-                f"{self.path} has format version {version}. Upgrade mismeasure to open it."
+                f"{others[0]} exists, and {path} has no manifest. Choose another folder."
             )
-        for part, value in description.items():
-            kept = stored.get(part)
-            same = json.dumps(kept) == json.dumps(value)
-            if part == "code" and np.shape(kept) == np.shape(value):
-                same = np.allclose(
-                    kept, value, rtol=1e-6, atol=0
-                )  # other hardware rounds otherwise
-            if not same:
-                part = "simulator or model" if part == "code" else part
-                raise InputError(
-                    f"{self.path} holds another study: it differs in its {part}. Nothing was "
-                    "changed. Choose another folder."
-                )
-        return int(chunk_size)
+        self._claim()
+        self.manifest = Manifest.read(self._record)
+        if part := self.manifest.difference(manifest):
+            raise self.another_study(f"it differs in its {part}")
+        self._identity = checksum(self.manifest.identity).encode()
 
-    def _path_of(self, chunk: Chunk) -> Path:
-        return self.path / "chunks" / "s{:04d}-r{:07d}-{:07d}.parquet".format(*chunk)
+    def _claim(self) -> None:
+        """Of shards that start together, the first one's manifest stands."""
+        (self.path / "chunks").mkdir(parents=True, exist_ok=True)
+        if not self._record.exists():
+            with writing(self._record, replace=False) as draft:
+                draft.write_text(self.manifest.text(), encoding="utf-8")
 
-    def finished(self) -> list[Chunk]:
-        names = map(_CHUNK_NAME.fullmatch, os.listdir(self.path / "chunks"))
-        return sorted(Chunk(*map(int, name.groups())) for name in names if name)
+    def release_if_empty(self) -> None:
+        """A run that stored nothing must not keep the corrected run out."""
+        if not self.finished() and not self.estimates.exists():
+            self._record.unlink(missing_ok=True)
 
-    def remaining(self, scenarios: int, replicates: int) -> list[tuple[int, Chunk]]:
+    def another_study(self, reason: str) -> InputError:
+        return InputError(
+            f"{self.path} holds another study: {reason}. Nothing was changed. Choose another "
+            "folder."
+        )
+
+    def finished(self) -> list[tuple[Chunk, Path]]:
+        folder = self.path / "chunks"
+        names = map(_CHUNK_NAME.fullmatch, os.listdir(folder))
+        return sorted((Chunk(*map(int, n.groups()[:3])), folder / n[0]) for n in names if n)
+
+    def is_from_version_1(self, chunk: Chunk, path: Path) -> bool:
+        """Such a chunk has neither a checksum nor a digest."""
+        return self.manifest.format_version == 1 and path.stem == _STEM.format(*chunk)
+
+    def remaining(self, replicates: int) -> list[tuple[int, Chunk]]:
         """The chunks still to run, each with its place in the whole plan, which shards go by.
 
         Edges are multiples of the chunk size. Where an earlier run stopped between two, the next
         chunk starts from there.
         """
-        reached: dict[tuple[int, int], int] = {}
-        for scenario, start, stop in self.finished():
-            edge = start - start % self.chunk_size
+        size, reached = self.manifest.chunk_size, dict[tuple[int, int], int]()
+        for (scenario, start, stop), _ in self.finished():
+            edge = start - start % size
             if start <= reached.get((scenario, edge), edge):
                 reached[scenario, edge] = max(stop, reached.get((scenario, edge), edge))
         plan = [
-            Chunk(
-                scenario,
-                reached.get((scenario, edge), edge),
-                min(edge + self.chunk_size, replicates),
-            )
-            for edge in range(0, replicates, self.chunk_size)
-            for scenario in range(scenarios)
+            Chunk(scenario, reached.get((scenario, edge), edge), min(edge + size, replicates))
+            for edge in range(0, replicates, size)
+            for scenario in range(len(self.design.scenarios))
         ]
         return [(place, chunk) for place, chunk in enumerate(plan) if chunk.start < chunk.stop]
 
-    def write(self, chunk: Chunk, table: pd.DataFrame) -> None:
-        with replacing(self._path_of(chunk)) as draft:
+    def _path_of(self, chunk: Chunk, content: bytes) -> Path:
+        stem = _STEM.format(*chunk)
+        seal = checksum(self._identity, stem.encode(), content)
+        return self.path / "chunks" / f"{stem}-{seal}.parquet"
+
+    def write(self, chunk: Chunk, table: pd.DataFrame) -> Path:
+        self._claim()  # another shard may have failed, and released it
+        with _draft(self.path / "chunks") as draft:
             table.to_parquet(draft, index=False)
+            _flush(draft)
+            return draft.replace(self._path_of(chunk, draft.read_bytes()))
+
+    def load(self, chunk: Chunk, path: Path, columns: list[str]) -> pa.Table:
+        """Those of the columns that the file has, if it is as it was written."""
+        content = path.read_bytes()
+        if not self.is_from_version_1(chunk, path) and path != self._path_of(chunk, content):
+            raise damaged(path)
+        try:
+            table = pq.ParquetFile(pa.BufferReader(content)).read(columns, use_threads=False)
+        except UNREADABLE as error:
+            raise damaged(path) from error
+        return table.replace_schema_metadata()
+
+    def digest(self, chunk: Chunk, path: Path) -> np.ndarray:
+        cell = self.load(chunk, path, [DIGEST_COLUMN])[DIGEST_COLUMN][0]
+        return np.frombuffer(cell.as_py(), "<f8")
 
     def read(
         self, scenario: int, replicates: int, columns: list[str] | None = None
     ) -> Iterator[pa.Table]:
         """One scenario's first `replicates`, a chunk at a time, and each replicate once."""
-        reached = 0
-        for chunk in self.finished():
+        reached, columns = 0, columns or self.design.columns
+        truth = self.design.truths[scenario]
+        names, values = pa.array(list(truth), pa.string()), pa.array(truth.values(), pa.float64())
+        for chunk, path in self.finished():
             if chunk.scenario == scenario and chunk.start < replicates and chunk.stop > reached:
-                try:
-                    table = pq.ParquetFile(self._path_of(chunk)).read(columns, use_threads=False)
-                except pa.ArrowInvalid as error:
-                    raise InputError(
-                        f"{self._path_of(chunk)} is damaged. Delete it, and run the study again."
-                    ) from error
+                table = self.load(chunk, path, [name for name in columns if name != "truth"])
+                if "widened" not in table.column_names:
+                    table = table.append_column("widened", pa.repeat("", len(table)))
+                known = values.take(pc.index_in(table["parameter"], names))
+                table = table.append_column("truth", pc.if_else(pc.is_nan(known), None, known))
                 numbers = table["replicate"].to_numpy()
-                yield table.filter((numbers >= reached) & (numbers < replicates))
+                yield table.select(columns).filter((numbers >= reached) & (numbers < replicates))
                 reached = chunk.stop
+
+    def saved_replicates(self) -> tuple[int, int]:
+        """How many replicates the saved estimates, and measures, rest on. 0 if they are lost."""
+        estimates = measures = 0
+        with contextlib.suppress(*UNREADABLE, TypeError):
+            batches = pq.ParquetFile(self.estimates).iter_batches(columns=["replicate"])
+            estimates = 1 + max(pc.max(each["replicate"]).as_py() for each in batches)
+        with contextlib.suppress(*UNREADABLE, TypeError):
+            counts = pd.read_csv(self.performance, usecols=["n_used", "n_failed"])
+            measures = int(counts.sum(axis=1).max())
+        return estimates, measures

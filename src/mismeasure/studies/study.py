@@ -3,32 +3,40 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import os
 import re
 import shutil
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pandas as pd
 
 from mismeasure.engine.batching import in_parallel, on_cpu, progress, take
 from mismeasure.errors import InputError
 from mismeasure.posterior.settings import checked_seed, whole_number
-from mismeasure.studies.design import (
-    Chunk,
-    Design,
-    expand,
-    identify,
-    simulate_replicates,
-)
+from mismeasure.studies import resuming
+from mismeasure.studies.design import Arguments, Chunk, Design
+from mismeasure.studies.manifest import Manifest
 from mismeasure.studies.result import StudyResult
+from mismeasure.studies.scenarios import Scenario, expand, identify
+from mismeasure.studies.simulation import Simulation
 from mismeasure.studies.storage import Folder
+from mismeasure.studies.truth import TruthCheck
 from mismeasure.tables.table import as_columns
 
+if TYPE_CHECKING:
+    from distributed import Client, Future
+
+Given = TypeVar("Given")
+
 MOST_REPLICATES = 10**7 - 1
+# A shard starts by checking this many of each scenario's stored replicates. The last checks all.
+CHECKED_BY_EACH_SHARD = 1024
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,8 +53,8 @@ class Study:
     """
 
     simulate: Callable[..., Mapping[str, Any]]
-    scenarios: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    analyses: Mapping[str, Mapping[str, Any] | Callable[..., Mapping[str, Any]]]
+    scenarios: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    analyses: Mapping[str, Arguments | Callable[..., Arguments]]
     truth: Callable[..., Mapping[str, float]] | Mapping[str, float]
     replicates: int = 1000
 
@@ -56,7 +64,7 @@ class Study:
             raise InputError("`analyses` must map one or more names to the arguments of a fit.")
 
     def data(
-        self, replicate: int, scenario: Mapping[str, Any] | None = None, *, seed: int = 0
+        self, replicate: int, scenario: Mapping[str, object] | None = None, *, seed: int = 0
     ) -> pd.DataFrame:
         """The data set that this replicate of this scenario was given, to look at or refit."""
         known = {identify(each): each for each in expand(self.scenarios)}
@@ -66,9 +74,9 @@ class Study:
                 f"{scenario} is not a scenario of this study, whose settings are {self.scenarios}."
             )
         replicate = whole_number("replicate", replicate, 0, MOST_REPLICATES)
-        data = simulate_replicates(
-            self.simulate, chosen, checked_seed(seed), replicate, replicate + 1
-        )
+        simulation = Simulation(self.simulate, chosen, checked_seed(seed))
+        simulation.trial()
+        data = simulation.draw(range(replicate, replicate + 1))
         return pd.DataFrame(take(as_columns(data), 0))
 
     def _design(self, seed: int) -> Design:
@@ -88,7 +96,7 @@ class Study:
         out: str | os.PathLike[str] | None = None,
         *,
         shard: str | None = None,
-        scheduler: Any = None,
+        scheduler: "str | Client | None" = None,
         chunk_size: int | None = None,
     ) -> StudyResult:
         """Run whatever `out` does not hold yet.
@@ -107,33 +115,61 @@ class Study:
         chunk_size = whole_number("chunk_size", chunk_size or (128 if on_cpu() else 4096), 1, 10**6)
         index, shards = _read_shard(shard, out)
         design = self._design(checked_seed(seed))
-        description = design.describe()
-        folder = Folder(
-            Path(tempfile.mkdtemp() if out is None else out).expanduser(), description, chunk_size
-        )
+        truth, manifest = TruthCheck(design), Manifest.of(design, chunk_size)
+        path = Path(tempfile.mkdtemp() if out is None else out).expanduser()
+        folder = Folder(path, design, manifest)
         if out is None:
-            weakref.finalize(folder, shutil.rmtree, folder.path, ignore_errors=True)
-        remaining = folder.remaining(len(design.scenarios), replicates)
+            weakref.finalize(folder, shutil.rmtree, path, ignore_errors=True)
+        remaining = folder.remaining(replicates)
+        resuming.check_version_1_chunks(folder)
+        if remaining:
+            resuming.check_extensible(folder)
+        checked = resuming.check_data(folder, (), CHECKED_BY_EACH_SHARD if shards > 1 else math.inf)
         chunks = [chunk for place, chunk in remaining if place % shards == index]
-
-        total = sum(chunk.stop - chunk.start for chunk in chunks)
-        with progress(total, "data sets") as bar:
-
-            def keep(chunk: Chunk, table: pd.DataFrame) -> None:
-                folder.write(chunk, table)
-                bar.update(chunk.stop - chunk.start)
-
-            if scheduler is None:
-                in_parallel(lambda chunk: keep(chunk, design.run(chunk)), chunks)
-            else:
-                _run_on_dask(scheduler, design, chunks, keep)
+        try:
+            checked |= _compute(folder, chunks, truth, scheduler)
+        except BaseException as error:
+            if shards == 1 or isinstance(error, InputError):  # else other shards will go on
+                folder.release_if_empty()
+            raise
         result = StudyResult(design, folder, replicates)
-        if out is not None and not result.remaining:
+        if result.remaining:
+            return result
+        resuming.check_data(folder, checked)
+        old = folder.manifest.format_version == 1 and folder.manifest.truth == manifest.truth
+        if old and not chunks and min(folder.saved_replicates()) >= replicates:
+            return result  # it was only opened, and stays as it is
+        for scenario in range(len(design.scenarios)):
+            for table in folder.read(scenario, replicates) if truth.unknown else ():
+                truth.see(scenario, table.to_pandas())
+        truth.refuse_unknown(finished=True)
+        if out is not None:
             result.save()
         return result
 
 
-def _for(scenario: Mapping[str, Any], given: Any) -> Any:
+def _compute(
+    folder: Folder, chunks: list[Chunk], truth: TruthCheck, scheduler: "str | Client | None"
+) -> set[Path]:
+    """Run the chunks, and return the files that they were stored in."""
+    design, written, lock = folder.design, set(), threading.Lock()
+    with progress(sum(len(chunk.replicates) for chunk in chunks), "data sets") as bar:
+
+        def keep(chunk: Chunk, table: pd.DataFrame) -> None:
+            with lock:
+                truth.see(chunk.scenario, table)
+                truth.refuse_unknown(finished=False)
+            written.add(folder.write(chunk, table))
+            bar.update(len(chunk.replicates))
+
+        if scheduler is None:
+            in_parallel(lambda chunk: keep(chunk, design.run(chunk)), chunks)
+        else:
+            _run_on_dask(scheduler, folder, chunks, keep)
+    return written
+
+
+def _for(scenario: Scenario, given: Given | Callable[..., Given]) -> Given:
     try:
         return given(**scenario) if callable(given) else given
     except TypeError as error:
@@ -142,7 +178,7 @@ def _for(scenario: Mapping[str, Any], given: Any) -> Any:
         ) from error
 
 
-def _read_shard(shard: str | None, out: Any) -> tuple[int, int]:
+def _read_shard(shard: str | None, out: object) -> tuple[int, int]:
     """Job arrays count from 0 or from 1, so 0/N and N/N are the same shard."""
     if shard is None:
         return 0, 1
@@ -155,7 +191,10 @@ def _read_shard(shard: str | None, out: Any) -> tuple[int, int]:
 
 
 def _run_on_dask(
-    scheduler: Any, design: Design, chunks: list[Chunk], keep: Callable[[Chunk, pd.DataFrame], None]
+    scheduler: "str | Client",
+    folder: Folder,
+    chunks: list[Chunk],
+    keep: Callable[[Chunk, pd.DataFrame], None],
 ) -> None:
     """Results come back to this process, so the workers need not see the folder."""
     try:
@@ -168,8 +207,17 @@ def _run_on_dask(
         if isinstance(scheduler, str)
         else contextlib.nullcontext(scheduler) as client
     ):
+        design = folder.design
+        # Workers import a module afresh, and so miss any change made to its variables here.
+        if part := folder.manifest.difference(
+            client.submit(Manifest.of, design, 1, pure=False).result()
+        ):
+            raise InputError(
+                f"On the cluster this study differs in its {part}. Give the workers the same code, "
+                "and pass values as settings, not as a module's variables."
+            )
         waiting, finishing = iter(chunks), as_completed()
-        running: dict[Any, Chunk] = {}
+        running: dict[Future, Chunk] = {}
 
         def top_up() -> None:
             # Only a few wait at a time, which bounds the memory that their results hold.

@@ -235,7 +235,7 @@ def kinetics_many(data: Any, *, by: str, seed: int = 0, **arguments: Any) -> pd.
     be fitted, or does not converge, has the cause as its status and leaves the others untouched.
     """
     analysis = KineticsAnalysis.of(**arguments, alone=False)
-    if not isinstance(by, str) or by in ("parameter", "status", *STATISTICS):
+    if not isinstance(by, str) or by in ("parameter", "status", "widened", *STATISTICS):
         raise InputError(f"by={by!r} must name a column, and not one that the result also has.")
     seed = settings.checked_seed(seed)
     table = Table(data, analysis.columns, by)

@@ -1,0 +1,117 @@
+"""Check that a folder's chunks are whole, and were computed as this study would compute them."""
+
+import contextlib
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mismeasure.engine.batching import in_parallel, take
+from mismeasure.errors import InputError
+from mismeasure.studies.design import Chunk, analysis_of
+from mismeasure.studies.simulation import differing
+from mismeasure.studies.storage import UNREADABLE, Folder, damaged
+
+# How many of a scenario's replicates from version 1 are fitted again, by a sampler and otherwise.
+RESAMPLED, REFITTED = 32, 1024
+
+
+def check_data(folder: Folder, skipped: Collection[Path], below: float = np.inf) -> set[Path]:
+    """Simulate the chunks that start `below` a replicate again, and return those that match."""
+
+    def check(stored: tuple[Chunk, Path]) -> Path:
+        chunk, path = stored
+        recorded = folder.digest(chunk, path)
+        if (places := differing(folder.design.data(chunk), recorded)).size:
+            raise folder.another_study(
+                f"it differs in its simulator, which gave other data to replicate "
+                f"{chunk.start + places[0]} of {folder.design.scenarios[chunk.scenario]}"
+            )
+        return path
+
+    due = [
+        (chunk, path)
+        for chunk, path in folder.finished()
+        if chunk.start < below and path not in skipped and not folder.is_from_version_1(chunk, path)
+    ]
+    return set(in_parallel(check, due))
+
+
+def check_extensible(folder: Folder) -> None:
+    """Refuse to add replicates that would be computed in another way than those stored."""
+    for analyses in folder.design.analyses:
+        for name, arguments in analyses.items():
+            if departure := analysis_of(arguments).departure(folder.manifest.format_version):
+                raise InputError(
+                    f"{folder.path} opens, but cannot be extended with the analysis {name!r}, and "
+                    f"nothing was changed. {departure}"
+                )
+    early = [each for each in _from_version_1(folder) if each[0].start < REFITTED]
+    in_parallel(lambda stored: _refit(folder, *stored), early)
+
+
+def _from_version_1(folder: Folder) -> list[tuple[Chunk, Path]]:
+    return [each for each in folder.finished() if folder.is_from_version_1(*each)]
+
+
+def _refit(folder: Folder, chunk: Chunk, path: Path) -> None:
+    """With no digest, only a chunk's estimates can show what data it had."""
+    design, data = folder.design, folder.design.data(chunk)
+    table = folder.load(chunk, path, design.columns).to_pandas()
+    for name, kept in table.groupby("analysis"):
+        sampled = kept["rhat"].notna().any()
+        part = chunk._replace(stop=min(chunk.stop, RESAMPLED if sampled else REFITTED))
+        if not part.replicates:
+            continue
+        fresh = design.fit(part, name, take(data, slice(len(part.replicates))))
+        both = fresh.reindex(columns=kept.columns).merge(
+            kept, on=["replicate", "parameter"], suffixes=("", "_kept")
+        )
+        # Rounding sends a chain another way, and an optimiser to another point near the mode.
+        noise = np.hypot(both["mcse"], both["mcse_kept"]).fillna(0) if sampled else 0
+        allowed = 8 * noise + 0.01 * both["sd_kept"] + 1e-9 * both["estimate"].abs()
+        compared = ["estimate"] if sampled else ["estimate", "sd"]
+        moved = np.any([(both[c] - both[f"{c}_kept"]).abs() > allowed for c in compared], axis=0)
+        new, old = both["status"], both["status_kept"]
+        unlike = moved & (new == "ok") & (old == "ok")
+        unlike |= new.str.startswith("bad input") != old.str.startswith("bad input")
+        if unlike.any():
+            raise folder.another_study(
+                f"it differs in its simulator, or in how {name!r} is fitted, since replicate "
+                f"{both['replicate'][unlike].iloc[0]} of {design.scenarios[chunk.scenario]} now "
+                "gives other estimates"
+            )
+
+
+def check_version_1_chunks(folder: Folder) -> None:
+    """They have no checksum, but a finished run left a copy of each row in the saved estimates."""
+    stored = _from_version_1(folder)
+    if not stored:
+        return
+    columns = [name for name in folder.design.columns if name not in ("truth", "widened")]
+
+    def hashes(table: pa.Table | pa.RecordBatch) -> np.ndarray:
+        frame = table.select(columns).to_pandas(ignore_metadata=True)
+        return pd.util.hash_pandas_object(frame, index=False).to_numpy()
+
+    copies, copied = pd.Index([]), 0
+    with contextlib.suppress(*UNREADABLE):
+        batches = pq.ParquetFile(folder.estimates).iter_batches()
+        copies = pd.Index(np.concatenate([hashes(each) for each in batches])).unique()
+        copied = folder.saved_replicates()[0]
+    for chunk, path in stored:
+        table = folder.load(chunk, path, columns)
+        try:
+            rows, numbers = hashes(table), table["replicate"].to_numpy()
+        except UNREADABLE as error:
+            raise damaged(path) from error
+        if not np.array_equal(np.unique(numbers), chunk.replicates):
+            raise damaged(path)
+        if (copies.get_indexer(pd.Index(rows[numbers < copied])) < 0).any():
+            raise InputError(
+                f"{path} disagrees with {folder.estimates.name}, so one of them is damaged. "
+                "Restore them from a copy, or delete the chunk and run the study again."
+            )
