@@ -1,6 +1,12 @@
 """Files as people save them give the clean file's arrays, or a message."""
 
+import bz2
 import functools
+import gzip
+import io
+import lzma
+import struct
+import zipfile
 from pathlib import Path
 
 import jax
@@ -14,7 +20,7 @@ from hypothesis import strategies as st
 
 import mismeasure as mm
 from mismeasure.formulas import encoding
-from mismeasure.tables import cells
+from mismeasure.tables import cells, files
 from mismeasure.tables.table import Table
 from mismeasure.trajectories.fitting import KineticsAnalysis
 
@@ -43,7 +49,44 @@ def labelled_stata(path):
     CLEAN.to_stata(path, version=118, value_labels=labels, convert_dates={"date": "td"})
 
 
+def zipped(members):
+    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, member in members.items():
+            archive.writestr(name, member)
+    return content.getvalue()
+
+
+def labelled_spss(path):
+    """Its missing true values have a code of their own, with a label."""
+    labels = {"sick": {0: "Well", 1: "Ill"}, "x": {-1: "Not measured"}}
+    frame = CLEAN.fillna({"x": -1})
+    pyreadstat.write_sav(frame, path, variable_value_labels=labels, missing_ranges={"x": [-1]})
+
+
+def strict_workbook(path):
+    CLEAN.to_excel(content := io.BytesIO(), index=False)
+    with zipfile.ZipFile(content) as book:
+        members = {name: book.read(name) for name in book.namelist()}
+    for kind, end in [(b"spreadsheetml", b"main"), (b"officeDocument", b"relationships")]:
+        usual = b"schemas.openxmlformats.org/%s/2006/%s" % (kind, end)
+        strict = b"purl.oclc.org/ooxml/%s/%s" % (kind, end)
+        members = {name: member.replace(usual, strict) for name, member in members.items()}
+    path.write_bytes(zipped(members))
+
+
+SINGLE = CLEAN.astype(dict.fromkeys(CLEAN.select_dtypes(float), "float32"))
 FORMS = {
+    "packed.csv.gz": gzip.compress(csv()),
+    "packed.tsv.bz2": bz2.compress(csv(sep="\t")),
+    "packed.csv.xz": lzma.compress(csv()),
+    "packed.xls.gz": gzip.compress((FILES / "clean.xls").read_bytes()),
+    "folder.zip": zipped({"a/data.csv": csv(), "__MACOSX/a/._data.csv": "", "a/README.txt": ""}),
+    "plain.feather": CLEAN.to_feather,
+    "plain.sav": lambda path: pyreadstat.write_sav(CLEAN, path),
+    "labelled.sav": labelled_spss,
+    "strict.xlsx": strict_workbook,
+    "single precision.parquet": SINGLE.to_parquet,
+    "single precision.dta": lambda path: SINGLE.to_stata(path, version=118),
     "plain.csv": csv(),
     "tabs.tsv": csv(sep="\t"),
     "decimal commas.csv": csv(sep=";", decimal=","),
@@ -118,7 +161,9 @@ def test_one_stata_label_among_numbers_makes_no_factor(tmp_path):
         pose("w ~ age", tmp_path / "data.dta")
 
 
-@pytest.mark.parametrize("suffix", ["xlsx", "xls", "parquet", "dta", "sas7bdat", "xpt"])
+@pytest.mark.parametrize(
+    "suffix", ["xlsx", "xls", "parquet", "dta", "sas7bdat", "xpt", "sav", "feather", "zip", "gz"]
+)
 @pytest.mark.parametrize("content", [b"", b"y,dose\n1,2\n" * 40], ids=["empty", "text"])
 def test_a_file_that_is_not_what_its_ending_says_is_named(suffix, content, tmp_path):
     (tmp_path / f"data.{suffix}").write_bytes(content)
@@ -172,6 +217,116 @@ def test_a_workbooks_error_is_not_an_empty_cell(tmp_path):
     pd.DataFrame({"y": [1, 2, 4], "dose": [1, "#DIV/0!", 3]}).to_excel(tmp_path / "data.xlsx")
     with pytest.raises(mm.InputError, match="'#DIV/0!' in row 3"):
         pose("y ~ dose", tmp_path / "data.xlsx")
+
+
+def ods_with_an_error():
+    """As LibreOffice writes one."""
+    number = '<table:table-cell office:value-type="float" office:value="{}"/>'.format
+    word = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    error = (
+        '<table:table-cell table:formula="of:=1/0" office:value-type="string" '
+        'office:string-value="" calcext:value-type="error"><text:p>#DIV/0!</text:p>'
+        "</table:table-cell>"
+    )
+    rows = [word.format("y") + word.format("dose"), number(1) * 2, number(2) + error, number(4) * 2]
+    table = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
+    content = (
+        '<office:document-content><office:body><office:spreadsheet><table:table table:name="a">'
+        f"{table}</table:table></office:spreadsheet></office:body></office:document-content>"
+    )
+    kind = "application/vnd.oasis.opendocument.spreadsheet"
+    return zipped({"mimetype": kind, "META-INF/manifest.xml": "<a/>", "content.xml": content})
+
+
+def xlsb_with_an_error():
+    """The fewest records that make a binary workbook."""
+
+    def record(kind, body=b""):
+        return (
+            bytes([kind] if kind < 128 else [kind % 128 + 128, kind // 128])
+            + bytes([len(body)])
+            + body
+        )
+
+    def wide(text):
+        return struct.pack("<I", len(text)) + text.encode("utf-16-le")
+
+    sheet = record(129) + record(148, struct.pack("<4I", 0, 3, 0, 1)) + record(145)
+    for row, values in enumerate([["y", "dose"], [1, 1], [2, None], [4, 4]]):
+        sheet += record(0, struct.pack("<I13x", row))
+        for column, value in enumerate(values):
+            place = struct.pack("<I4x", column)
+            if value is None:
+                sheet += record(3, place + b"\x07")
+            elif row:
+                sheet += record(5, place + struct.pack("<d", value))
+            else:
+                sheet += record(6, place + wide(value))
+    book = record(156, bytes(8) + wide("rId1") + wide("a")) + record(144) + record(132)
+    link = '<Relationships><Relationship Id="rId1" Target="worksheets/a.bin"/></Relationships>'
+    members = {"workbook.bin": book, "_rels/workbook.bin.rels": link}
+    members["worksheets/a.bin"] = sheet + record(146) + record(130)
+    return zipped({f"xl/{name}": member for name, member in members.items()})
+
+
+ERRORS = {
+    "xls": (FILES / "error.xls").read_bytes(),
+    "ods": ods_with_an_error(),
+    "xlsb": xlsb_with_an_error(),
+}
+
+
+@pytest.mark.parametrize("term", ["dose", "C(dose)"])
+@pytest.mark.parametrize("suffix", ERRORS)
+def test_nor_is_it_in_other_workbooks(suffix, term, tmp_path):
+    (tmp_path / f"data.{suffix}").write_bytes(ERRORS[suffix])
+    with pytest.raises(mm.InputError, match="'#DIV/0!' in row 3"):
+        pose(f"y ~ {term}", tmp_path / f"data.{suffix}")
+
+
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("β", "utf-8"), ("µg", "utf-8"), ("âge_œil", "cp1252"), ("é", "utf-16")]
+)
+def test_a_short_file_keeps_its_letters(word, encoding, tmp_path):
+    (tmp_path / "data.csv").write_bytes(f"y,{word}\n1,2\n2,3\n4,4\n3,7\n".encode(encoding))
+    assert len(pose(f"y ~ log({word})", tmp_path / "data.csv").parameters()) == 3
+
+
+@given(st.text("abeéèêëàçœ€’«»ÉÀ", min_size=1), st.sampled_from(["utf-8", "cp1252"]))
+def test_french_survives_either_encoding(tmp_path_factory, word, encoding):
+    path, word = tmp_path_factory.getbasetemp() / "french.csv", f"é{word[:1]}a{word}"
+    path.write_bytes(f"mot,y\n{word},1\n".encode(encoding))
+    assert Table(path, ["mot"]).text("mot").tolist() == [word]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("two.zip", zipped({"a.csv": csv(), "b.csv": csv()}), "one table, and holds a.csv, b.csv"),
+        ("large.zip", zipped({"a.csv": csv() * 100}), "more than the limit of 50,000"),
+        ("large.csv.gz", gzip.compress(csv() * 100), "more than the limit of 50,000"),
+        ("large.xlsx", zipped({"xl/workbook.xml": csv() * 100}), "more than the limit of 50,000"),
+        ("cut.csv.gz", gzip.compress(csv())[:-40], "ended before"),
+        ("data.rds", gzip.compress(csv(), mtime=0), "not UTF-8.*ending"),
+        ("Shift JIS.csv", "y,dose\n1,あ、\n".encode("cp932"), "not UTF-8"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_what_cannot_be_unpacked_or_decoded_is_named(name, content, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MOST_UNPACKED", 50_000)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(mm.InputError, match=f"{name}.*{message}"):
+        pose("y ~ dose", tmp_path / name)
+
+
+@pytest.mark.parametrize("write", [pyreadstat.write_dta, pyreadstat.write_sav])
+def test_codes_that_share_a_label_are_one_category(write, tmp_path):
+    path, codes = tmp_path / f"data.{write.__name__[-3:]}", [4, 1, 2, 3, 1]
+    labels = {"race": {1: "White", 2: "Other", 3: "Black", 4: "Other"}}
+    write(pd.DataFrame({"race": codes}), path, variable_value_labels=labels)
+    race = Table(path, ["race"]).values("race")
+    assert race.tolist() == [labels["race"][code] for code in codes]
+    assert race.cat.categories.tolist() == ["White", "Other", "Black"]
 
 
 def test_too_many_columns_are_refused_before_they_are_built(monkeypatch):

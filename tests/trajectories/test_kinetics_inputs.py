@@ -236,6 +236,7 @@ def test_bad_arguments_are_refused(changes, message):
         pose(**changes)
 
 
-def test_labels_that_differ_only_in_case_are_pointed_out():
-    assert "differ only in case" not in notes(CLEAN)
-    assert "differ only in case" in notes(with_cell("É", "id", row=10))
+def test_labels_that_differ_only_in_case_are_refused():
+    assert len(pose(CLEAN).labels) == 3
+    with pytest.raises(mm.InputError, match=r"'É' in row 10.*'é' only in case"):
+        pose(with_cell("É", "id", row=10))

@@ -13,6 +13,7 @@ from formulaic.formula import SimpleFormula
 from formulaic.parser.types import Factor, Term
 
 from mismeasure.errors import InputError
+from mismeasure.formulas.columns import read_columns
 from mismeasure.formulas.expressions import Expression
 from mismeasure.formulas.syntax import Column, called, parse
 from mismeasure.tables.table import MOST_LEVELS, Learnt, Table
@@ -30,9 +31,10 @@ def declared_categorical(factors: Iterable[Expression]) -> set[str]:
 def read_covariates(
     table: Table, names: Iterable[str], factors: Iterable[Expression]
 ) -> pd.DataFrame:
-    """A frame of the columns that error-free terms use, each as numbers or as categories."""
+    """A frame of the columns that error-free terms use: numbers, categories, or dates in days."""
+    factors = list(factors)
     categorical = declared_categorical(factors)
-    columns = {name: table.values(name, as_factor=name in categorical) for name in names}
+    columns = read_columns(table, names, [each.tree for each in factors], categorical)
     for name, column in columns.items():
         if (name in categorical or column.dtype != float) and column.nunique() > MOST_LEVELS:
             raise InputError(

@@ -10,6 +10,7 @@ from formulaic.transforms import TRANSFORMS
 
 from mismeasure.errors import InputError
 from mismeasure.formulas.syntax import Column, called, columns_in, last_name, renamed, source_of
+from mismeasure.tables.dates import is_date, since_epoch
 from mismeasure.tables.table import Learnt
 
 Columns = Mapping[str, pd.Series] | pd.DataFrame
@@ -73,6 +74,22 @@ class _Remember(ast.NodeTransformer):
         return ast.Call(ast.Name("_kept", ast.Load()), [source, delayed], [])
 
 
+class _DatesAsDays(ast.NodeTransformer):
+    """Columns of dates come as days, so a date in quotes that meets one is put in days too."""
+
+    def __init__(self, columns: Columns) -> None:
+        self.columns = columns
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        names = columns_in(node)
+        if not names or called(node) == "C" or any(self.columns[n].dtype != float for n in names):
+            return self.generic_visit(node)
+        for each in ast.walk(node):
+            if isinstance(each, ast.Constant) and is_date(each.value):
+                each.value = float(since_epoch(pd.Series([each.value]))[0])
+        return node
+
+
 def evaluate(tree: ast.expr, columns: Columns, learnt: Learnt) -> object:
     names = columns_in(tree)
 
@@ -95,7 +112,7 @@ def evaluate(tree: ast.expr, columns: Columns, learnt: Learnt) -> object:
     # Only the formula's own text is compiled. Headers and cells are never more than values.
     scope = {f"_column_{i}": columns[name] for i, name in enumerate(names)}
     helpers = {"_kept": kept, "_state": lambda source: learnt.setdefault(("state", source), {})}
-    code = _Remember().visit(copy.deepcopy(tree))
+    code = _Remember().visit(_DatesAsDays(columns).visit(copy.deepcopy(tree)))
     assert isinstance(code, ast.expr)
     code = renamed(code, lambda name: f"_column_{names.index(name)}")
     return eval(compile(ast.Expression(code), "<formula>", "eval"), FUNCTIONS | helpers | scope)

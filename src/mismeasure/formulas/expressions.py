@@ -5,12 +5,13 @@ import dataclasses
 import functools
 
 import numpy as np
-import pandas as pd
 
 from mismeasure.errors import InputError
+from mismeasure.formulas.columns import read_columns
 from mismeasure.formulas.evaluation import Columns, evaluate, learns
 from mismeasure.formulas.syntax import Column, called, columns_in, source_of
 from mismeasure.tables import cells
+from mismeasure.tables.codes import CODES
 from mismeasure.tables.table import Learnt, Table
 
 __all__ = ["Column", "Expression", "called"]
@@ -53,13 +54,8 @@ class Expression:
 
     def numbers(self, table: Table, infinite: bool = False) -> np.ndarray:
         """Its value by row: NaN where a column is empty, and otherwise refused unless finite."""
-        compares = any(
-            isinstance(node, ast.Compare | ast.Attribute) for node in ast.walk(self.tree)
-        )
-        columns = {
-            name: table.values(name) if compares else pd.Series(table.numbers(name))
-            for name in self.columns
-        }
+        wordy = any(isinstance(node, ast.Compare | ast.Attribute) for node in ast.walk(self.tree))
+        columns = read_columns(table, self.columns, [self.tree], words=wordy)
         try:
             result = columns[self.column] if self.column else self.apply(columns, table.learnt)
             values = np.broadcast_to(np.asarray(result, float), len(table))
@@ -82,7 +78,8 @@ class Expression:
     def flags(self, table: Table, role: str) -> np.ndarray:
         """1, 0 or NaN on each row."""
         if self.column and table.yes_or_no(self.column) is None:
-            text = table.values(self.column)
+            # Anything but 0 and 1 is refused below, with a better remedy than a code's.
+            text = table.values(self.column, true=CODES)
             if text.dtype != float and not set(text.dropna()) <= {0, 1}:
                 words = [str(word) for word in text.value_counts().index]
                 odd = [word for word in words if word.lower() not in cells.YES_NO]
@@ -92,7 +89,9 @@ class Expression:
                     f"As {role} it must be binary: 0 or 1, yes or no, true or false. Recode it, or "
                     f"say which value counts as 1: I({self.source} == {words[0]!r}).",
                 )
-        values = self.spelled(table)
+            values = table.numbers(self.column, CODES)
+        else:
+            values = self.spelled(table)
         bad = ~np.isnan(values) & (values != 0) & (values != 1)
         table.reject(
             bad,

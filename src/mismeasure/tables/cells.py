@@ -9,7 +9,7 @@ import pandas as pd
 MISSING = ("", ".", "NA", "N/A", "n/a", "#N/A", "NaN", "nan")
 # In a column of words these may be categories, so they are missing only among numbers.
 MISSING_NUMBER = ("na", "n/a", "nan", "null", "<na>")
-SPREADSHEET_ERRORS = ("#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!")
+SPREADSHEET_ERROR = r"#(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC|FIELD|ERROR)!|#NAME\?|Err:\d{3}"
 TRUTH = {"true": 1.0, "false": 0.0}
 YES_NO = TRUTH | {"yes": 1.0, "no": 0.0, "y": 1.0, "n": 0.0, "t": 1.0, "f": 0.0}
 NON_DETECT = r"(?i)^(<\s*=?\s*(lod|loq|lloq)?|≤|(n\.?d\.?|undetermined|negative|not detected)$)"
@@ -46,9 +46,10 @@ def marks_shown(columns: Iterable[pd.Series]) -> set[DecimalMark]:
     for text in columns:
         marked = text[text.str.contains("[.,]")]
         telling = marked[~marked.str.fullmatch(_EITHER)].str.strip("<>=+ ")
-        for mark, cells in ((".", telling), (",", _swap_marks(telling))):
+        views: dict[DecimalMark, pd.Series] = {".": telling, ",": _swap_marks(telling)}
+        for mark, cells in views.items():
             if cells.str.fullmatch(f"{_PLAIN}|{_GROUPED}").any():
-                shown.add(mark)  # type: ignore[arg-type]
+                shown.add(mark)
     return shown
 
 

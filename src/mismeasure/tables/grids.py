@@ -2,8 +2,8 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ _SUMMARY = r"((grand |column )?totals?|sum|mean|average|median|(std|standard)\.?
 
 def fold(header: object) -> str:
     """A header without the differences of case and spacing that creep in when people type."""
-    return " ".join(str(header).split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", str(header)).split()).casefold()
 
 
 def matches(cells: Iterable[object], wanted: Collection[str]) -> int:
@@ -46,7 +46,7 @@ def as_table(grid: pd.DataFrame) -> pd.DataFrame:
     filled = np.zeros(cells.shape, bool)
     for place, (_, column) in enumerate(cells.items()):
         filled[:, place] = column.str.strip() != ""
-    kept: Any = filled.any(axis=1)
+    kept = np.asarray(filled.any(axis=1))
     for row in np.flatnonzero(kept)[::-1][:MOST_FOOTER_ROWS]:
         first = str(cells.iloc[row, filled[row].argmax()]).strip()
         apart = row > 0 and not filled[:row][-MOST_FOOTER_ROWS:].any(axis=1).all()

@@ -1,22 +1,18 @@
 """The user's data: its columns by name, each read as what the formula takes it for."""
 
-import difflib
 import functools
-import os
-from collections.abc import Callable, Collection, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mismeasure.errors import InputError
-from mismeasure.tables import cells
-from mismeasure.tables.files import read_file
+from mismeasure.tables import categories, cells, codes, dates
+from mismeasure.tables.frames import as_frame, find_column
 from mismeasure.tables.grids import fold
 
 MOST_LEVELS = 200
-MOST_LEVELS_WITH_UNITS = 12  # doses such as "10 mg" may be categories, but not ages such as "48 y"
 _OR_CATEGORIES = "Correct or empty the cell, or write C({}) if the column holds categories."
 
 Learnt = dict[tuple[str, str], Any]  # by the kind of fact, and the column or expression
@@ -31,7 +27,7 @@ class Table:
 
     def __init__(
         self,
-        data: Any,
+        data: object,
         wanted: Collection[str],
         by: str | None = None,
         optional: Collection[str] = (),
@@ -43,9 +39,7 @@ class Table:
         """
         self.is_new, self.learnt = learnt is not None, dict(learnt or {})
         wanted = list(dict.fromkeys([*wanted, *([] if by is None else [by])]))
-        frame = _as_frame(data, [*wanted, *optional])
-        if isinstance(data, str | os.PathLike):
-            _refuse_twin_headers(frame.columns, wanted)
+        frame = as_frame(data, wanted, optional)
         headers = {fold(header) for header in frame.columns}
         self.absent = [
             name for name in optional if fold(name) not in headers and name not in wanted
@@ -53,7 +47,7 @@ class Table:
         self.columns = {
             name: pd.Series(np.nan, frame.index)
             if name in self.absent
-            else frame.iloc[:, find_column(frame.columns, name)]
+            else find_column(frame, name)
             for name in [*wanted, *optional]
         }
         self.index, self.all_text = frame.index, frame.attrs.get("all_text", False)
@@ -63,6 +57,7 @@ class Table:
         self._delimiter = frame.attrs.get("delimiter")
         self._first_rows = frame.head(1000) if self._delimiter in (";", "\t") else pd.DataFrame()
         self._texts: dict[str, pd.Series] = {}
+        self._dated: dict[str, bool] = {}
         self.faults: dict[int, str] = {}
         self.faulty = np.zeros(len(frame), bool)
         self.by, self.group, self.labels = by, np.zeros(len(frame), int), pd.Index([0])
@@ -78,7 +73,7 @@ class Table:
             return f"line {self.index[row]} (data row {row + 1})"
         return f"row {self.index[row]}"
 
-    def reject(self, bad: Any, complaint: Callable[[int], str]) -> None:
+    def reject(self, bad: np.ndarray, complaint: Callable[[int], str]) -> None:
         """Refuse the `bad` rows. `complaint` words the cause and remedy for one of them."""
         rows = np.flatnonzero(bad)
         groups, first, counts = np.unique(self.group[rows], return_index=True, return_counts=True)
@@ -101,7 +96,22 @@ class Table:
             raise InputError(f"Column {name!r} has {cell!r} in {self.place(row)}{others}. {remedy}")
 
     def is_text(self, name: str) -> bool:
-        return not pd.api.types.is_numeric_dtype(self.columns[name])
+        column = self.columns[name]
+        return not pd.api.types.is_numeric_dtype(column) and column.dtype.kind != "m"
+
+    def holds_dates(self, name: str) -> bool:
+        if name not in self._dated:
+            self._dated[name] = self.columns[name].dtype.kind == "M" or (
+                self.is_text(name) and dates.are_dates(self.text(name))
+            )
+        return self._dated[name]
+
+    def days(self, name: str) -> np.ndarray:
+        """A column of dates, as days since 1970."""
+        self.learnt["dates", name] = True
+        if self.columns[name].dtype.kind == "M":
+            return dates.since_epoch(self.columns[name])
+        return dates.read_dates(self.text(name), functools.partial(self.refuse_cells, name))
 
     def text(self, name: str) -> pd.Series:
         if name not in self._texts:
@@ -123,15 +133,43 @@ class Table:
             return "," if others == {","} and not points else None
         return "." if "." in others or (not others and self._delimiter != ";") else None
 
-    def numbers(self, name: str) -> np.ndarray:
-        """A column that must hold numbers, with NaN where it is empty."""
-        if not self.is_text(name):
-            return self.columns[name].to_numpy(float, na_value=np.nan)
-        return self.parse(name, self.text(name))
+    def numbers(self, name: str, true: Collection[float] = ()) -> np.ndarray:
+        """A column that must hold numbers, with NaN where it is empty. Durations are in days.
 
-    def parse(self, name: str, text: pd.Series, remedy: str = "") -> np.ndarray:
+        A likely code for a missing value is refused, unless it is among those known to be `true`.
+        """
+        column = self.columns[name]
+        if column.dtype.kind == "m":
+            return (pd.to_timedelta(column) / dates.DAY).to_numpy(float, na_value=np.nan)
+        if self.is_text(name):
+            return self._without_codes(name, self._parse(name, self.text(name)), true)
+        return self._without_codes(name, column.to_numpy(float, na_value=np.nan), true)
+
+    def _without_codes(
+        self, name: str, numbers: np.ndarray, true: Collection[float] = ()
+    ) -> np.ndarray:
+        if self.is_new and ("range", name) in self.learnt:
+            low, high = self.learnt["range", name]
+            true = [*true, *(code for code in codes.CODES if low <= code <= high)]
+        coded = codes.likely_codes(numbers, self.group, true, 10 if self.is_new else 4)
+        if coded.any():
+            self.reject(
+                coded,
+                lambda row: (
+                    f"{name} is {numbers[row]:.10g}, far from its other values, which looks like a "
+                    "code for a missing value. If so, empty the cell. To keep a true value, write "
+                    f"I({name}) in a formula, or C({name}) for categories, or add 0.001 to it."
+                ),
+            )
+            numbers = np.where(coded, np.nan, numbers)
+        self.learnt.setdefault(("range", name), (np.fmin.reduce(numbers), np.fmax.reduce(numbers)))
+        return numbers
+
+    def _parse(self, name: str, text: pd.Series, remedy: str = "") -> np.ndarray:
         if self.decimal_mark == "." and (plain := cells.plain_numbers(text)) is not None:
             return plain
+        if self.holds_dates(name):
+            raise dates.not_numbers(name)
         self.refuse_cells(
             name,
             cells.ambiguous(text, self.decimal_mark),
@@ -149,7 +187,9 @@ class Table:
             return self.numbers(name), np.zeros(len(self), bool)
         text = self.text(name)
         bare = text.str.replace(marker, "", regex=True).str.strip()
-        return self.parse(name, bare, remedy), (bare != text).to_numpy(bool)
+        numbers, marked = self._parse(name, bare, remedy), (bare != text).to_numpy(bool)
+        unmarked = self._without_codes(name, np.where(marked, np.nan, numbers))
+        return np.where(marked, numbers, unmarked), marked
 
     def spelled(self, name: str, words: Mapping[str, float]) -> np.ndarray | None:
         """The column's values if each of its cells is one of these words, in any case."""
@@ -167,70 +207,76 @@ class Table:
         )
 
     def numbers_or_truth(self, name: str) -> np.ndarray:
+        """For new rows, a column that the fit took for numbers, or for dates."""
+        if ("dates", name) in self.learnt:
+            return self.days(name)
         spelled = self.yes_or_no(name)
         return self.numbers(name) if spelled is None else spelled
 
-    def values(self, name: str, as_factor: bool = False) -> pd.Series:
+    def values(self, name: str, as_factor: bool = False, true: Collection[float] = ()) -> pd.Series:
         """A column as numbers if that is what most of it holds, and as categories otherwise."""
-        column = self.columns[name].reset_index(drop=True)
-        if isinstance(column.dtype, pd.CategoricalDtype):
-            return column
-        if column.dtype.kind in "mM" and not as_factor:
-            raise InputError(f"Column {name!r} holds dates or durations. Convert it to a number.")
+        if as_factor or isinstance(self.columns[name].dtype, pd.CategoricalDtype):
+            return self._labels(name)
         if not self.is_text(name):
-            return column if as_factor else pd.Series(self.numbers(name))
-        if (truth := self.spelled(name, cells.TRUTH)) is not None and not as_factor:
+            return pd.Series(self.numbers(name, true))
+        if (truth := self.spelled(name, cells.TRUTH)) is not None:
             return pd.Series(truth)
-        text = self.text(name).reset_index(drop=True)
-        if as_factor:
-            return self._labels(text)
-        if self.all_text and cells.plain_numbers(text.head(1000)) is not None and text.iloc[0]:
-            return pd.Series(self.parse(name, text, _OR_CATEGORIES.format(name)))
-        # Numbers with a sign, a unit or a mark on them are still not categories.
-        counts = text.value_counts()
-        kinds = counts.index.to_series()
-        numerals = kinds.str.fullmatch(r"[-+−<>≤≥=~$€£ ]*[.,]?\d[\d.,eE\s+−-]*%?\*?")
-        numerals &= ~kinds.str.fullmatch(r"\d+\s*(-\s*\d+|\+)|[<>≤≥]=?\s*\d+")  # age bands
-        if len(kinds) > MOST_LEVELS_WITH_UNITS:
-            numerals |= kinds.str.fullmatch(r"\d+([.,]\d+)? ?[a-zµ%][a-zA-Z/.²]*")
-        codes = not self.all_text and len(kinds) <= 20 and kinds.str.fullmatch(r"\d{1,3}").all()
-        words = ~numerals & (kinds != "")
-        mostly = counts[numerals].sum() >= counts[words].sum() or numerals.sum() > 2 * words.sum()
-        if mostly and not codes:
-            return pd.Series(self.parse(name, text, _OR_CATEGORIES.format(name)))
-        self._refuse_false_categories(name, text, kinds[words | numerals])
-        return text.astype(object).where(text != "", np.nan)
+        if self.holds_dates(name):
+            raise dates.not_numbers(name)
+        text = self.text(name)
+        plain = self.all_text and text.iloc[0] and cells.plain_numbers(text.head(1000)) is not None
+        if plain or categories.are_numbers(text, self.all_text):
+            numbers = self._parse(name, text, _OR_CATEGORIES.format(name))
+            return pd.Series(self._without_codes(name, numbers, true))
+        labels = self._labels(name)
+        remedy = f"Make them agree, or write C({name}) to keep them apart."
+        self.refuse_twins(name, labels, remedy, synonyms=True)
+        return labels
 
-    def _refuse_false_categories(self, name: str, text: pd.Series, levels: pd.Series) -> None:
-        def refuse(bad: pd.Series, remedy: str) -> None:
-            self.refuse_cells(name, text.isin(levels[bad]).to_numpy(bool), remedy)
+    def _labels(self, name: str) -> pd.Series:
+        column = self.columns[name]
+        if column.dtype.kind == "m":
+            column = pd.Series(self.numbers(name))
+        elif self.is_text(name) and not isinstance(column.dtype, pd.CategoricalDtype):
+            errors = self.text(name).str.fullmatch(cells.SPREADSHEET_ERROR).to_numpy(bool)
+            self.refuse_cells(name, errors, "Correct it, or empty the cell.")
+            column = self._as_written(self.text(name))
+        column = categories.respell(column, self.learnt.get(("labels", name), ()))
+        self.learnt.setdefault(("labels", name), categories.distinct(column))
+        return column.reset_index(drop=True)
 
-        refuse(levels.isin(cells.SPREADSHEET_ERRORS), "Correct it, or empty the cell.")
-        meanings = levels.str.casefold()
-        if meanings.isin(cells.YES_NO).all() and not meanings.str.len().eq(1).all():
-            meanings = meanings.map(cells.YES_NO)
-        refuse(
-            meanings.duplicated(),
-            "Another of its categories differs from this only in case or spelling. Make them "
-            f"agree, or write C({name}) to keep them apart.",
-        )
-
-    def _labels(self, text: pd.Series) -> pd.Series:
+    def _as_written(self, text: pd.Series) -> pd.Series:
         """Text, unless a file's cells are whole numbers that would be written back the same."""
         if self.all_text and text.str.fullmatch(r"(0|-?[1-9]\d{0,14})?").all():
             return text.replace("", None).astype("Int64")
         return text.astype(object).where(text != "", np.nan)
 
+    def refuse_twins(
+        self, name: str, labels: pd.Series, remedy: str, synonyms: bool = False
+    ) -> None:
+        """Refuse labels that are probably one, typed in two ways."""
+        if twins := categories.first_twins(
+            labels.value_counts().loc[lambda n: n > 0].index, synonyms
+        ):
+            self.refuse_cells(
+                name,
+                (labels == twins[1]).to_numpy(bool, na_value=False),
+                f"That differs from {twins[0]!r} only in case or spelling. {remedy}",
+            )
+
     def factorise(self, name: str) -> tuple[np.ndarray, pd.Index]:
         """Each row's group number, and the groups' labels in sorted order."""
         column = self.columns[name]
         if self.all_text:
-            column = self._labels(column.astype(str).str.strip())
-        codes, labels = pd.factorize(column, sort=True)
+            column = self._as_written(column.astype(str).str.strip())
+        if self.is_text(name):
+            column = categories.respell(column)
+            self.refuse_twins(name, column, "Make them agree, or rename one of the groups.")
+        group, labels = pd.factorize(column, sort=True)
         self.refuse_cells(
-            name, codes < 0, "Every row needs a group. Fill the cell or drop the row."
+            name, group < 0, "Every row needs a group. Fill the cell or drop the row."
         )
-        return codes, pd.Index(labels.to_numpy() if labels.dtype == "Int64" else labels)
+        return group, pd.Index(labels.to_numpy() if labels.dtype == "Int64" else labels)
 
 
 def as_columns(data: object) -> dict[str, np.ndarray]:
@@ -251,60 +297,3 @@ def replicates_table(data: object, replicates: range, wanted: Collection[str]) -
     numbers = np.repeat(replicates, next(iter(columns.values())).shape[1])
     flat = {name: each.ravel() for name, each in columns.items()}
     return Table(flat | {"replicate": numbers}, wanted, "replicate")
-
-
-def _refuse_twin_headers(headers: pd.Index, wanted: Collection[str]) -> None:
-    """People type a file's headers in any case, so even an exact match leaves doubt."""
-    for name in wanted:
-        twins = [header for header in headers if fold(header) == fold(name)]
-        if len(twins) > 1 and not {str(twin).strip() for twin in twins} <= set(wanted):
-            raise _could_be_any(name, twins)
-
-
-def _could_be_any(name: str, headers: Iterable[object]) -> InputError:
-    twins = " and ".join(map(repr, headers))
-    return InputError(f"{name!r} could be any of the columns {twins}. Rename all but one.")
-
-
-def find_column(headers: pd.Index, name: str) -> int:
-    """The position of the one header that is `name`, give or take case and stray spaces."""
-    exact = [i for i, header in enumerate(headers) if str(header).strip() == name]
-    found = exact or [i for i, header in enumerate(headers) if fold(header) == fold(name)]
-    if len(found) > 1:
-        raise _could_be_any(name, headers[found])
-    if not found:
-        known = [str(header)[:40] for header in headers]
-        close = difflib.get_close_matches(name, known, 1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        listed = ", ".join(known[:30]) + (", ..." if len(known) > 30 else "")
-        raise InputError(f"The data have no column {name!r}.{hint} The columns are: {listed}.")
-    return found[0]
-
-
-def _as_frame(data: Any, wanted: Collection[str]) -> pd.DataFrame:
-    if isinstance(data, pd.DataFrame):
-        return data
-    if isinstance(data, str | os.PathLike):
-        return read_file(Path(data).expanduser(), wanted)
-    if hasattr(data, "to_pandas"):
-        return data.to_pandas()
-    if not isinstance(data, Mapping):
-        raise InputError(
-            "`data` must be a pandas or Polars frame, a dict of arrays or a file's path, "
-            f"not {type(data).__name__}."
-        )
-    folded = {fold(name) for name in wanted}
-    names = [name for name in data if fold(name) in folded] or list(data)[:1]
-    shapes = {name: np.shape(data[name]) for name in names}
-    if len(set(shapes.values())) > 1 or any(len(shape) != 1 for shape in shapes.values()):
-        raise InputError(
-            f"The columns must be vectors of one length, but their shapes are {shapes}."
-        )
-    frame = pd.DataFrame({name: _as_vector(data[name]) for name in names})
-    return frame.reindex(columns=list(data))  # the others are there to be named in messages
-
-
-def _as_vector(column: Any) -> Any:
-    if isinstance(column, pd.Series):
-        return column.array  # by position, as for every other array
-    return column if isinstance(column, list | pd.Categorical | np.ndarray) else np.asarray(column)

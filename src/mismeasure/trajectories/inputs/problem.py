@@ -147,7 +147,9 @@ def _read_subjects(table: Table, name: str | None) -> tuple[np.ndarray, pd.Index
     """Each row's subject as a number, which is −1 where the cell is empty, and their labels."""
     if name is None:
         return np.zeros(len(table), int), pd.Index([0])
-    codes, labels = pd.factorize(table.values(name, as_factor=True), sort=True)
+    subjects = table.values(name, as_factor=True)
+    table.refuse_twins(name, subjects, "Make them agree, or rename one if they are two people.")
+    codes, labels = pd.factorize(subjects, sort=True)
     return codes, pd.Index(list(labels), name=name)
 
 

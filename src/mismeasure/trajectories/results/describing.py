@@ -47,12 +47,6 @@ def cautions(problem: KineticsProblem) -> list[str]:
             f"Kept {subjects(kept)} with no positive reading, as infections that the tests missed. "
             "If they were never infected, remove them: they pull peak, rise and fall down."
         )
-    folded = problem.labels.astype(str).str.casefold()
-    if len(twins := np.flatnonzero(folded.duplicated(keep=False))):
-        notes.append(
-            f"The labels of {subjects(twins)} differ only in case. They are taken for different "
-            "people; make them agree if they are not."
-        )
     if any(map(_piles_up, problem.series.values())):
         notes.append(
             f"No test is a non-detect, yet many share the weakest {problem.description.value}. If "
