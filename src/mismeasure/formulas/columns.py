@@ -178,7 +178,9 @@ def _mismatch(
     return InputError(f"In {source_of(node)}, {name} holds {kind} and meets {other}. {remedy}")
 
 
-def _refuse_unmatched(node: ast.expr, name: str, column: pd.Series, words: list[object]) -> None:
+def _refuse_unmatched(
+    node: ast.expr, name: str, column: pd.Series, words: Sequence[object]
+) -> None:
     """A word that no cell holds is a slip, unless the data could simply lack it."""
     levels = categories.distinct(column)
     others = {categories.gist(str(level)): level for level in levels if level not in words}

@@ -3,6 +3,7 @@
 import ast
 import copy
 from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ from mismeasure.formulas.syntax import Column, called, columns_in, last_name, re
 from mismeasure.tables.dates import is_date, since_epoch
 from mismeasure.tables.table import Learnt
 
-Columns = Mapping[str, pd.Series] | pd.DataFrame
+Columns: TypeAlias = Mapping[str, pd.Series] | pd.DataFrame
 
 FUNCTIONS = TRANSFORMS | {
     "sqrt": np.sqrt,

@@ -26,7 +26,7 @@ def likely_codes(
     finite = np.where(np.isinf(values), np.nan, values)
     np.fmin.at(ends[0], group, finite)
     np.fmax.at(ends[1], group, finite)
-    suspect = np.isin(ends, codes).any(axis=0)
+    suspect = np.isin(ends[0], codes) | np.isin(ends[1], codes)
     if suspect.any():
         rows = np.flatnonzero(suspect[group] & ~np.isnan(finite))
         for places in pd.Series(rows).groupby(group[rows]).indices.values():

@@ -136,14 +136,14 @@ def _read_statistical(path: Path) -> pd.DataFrame:
     """SAS, SPSS and Stata, by ReadStat. Values that a file declares to be missing are empty."""
     import pyreadstat
 
-    read = {
+    readers: dict[str, Callable[..., tuple]] = {
         ".dta": pyreadstat.read_dta,
         ".sas7bdat": pyreadstat.read_sas7bdat,
         ".xpt": functools.partial(pyreadstat.read_xport, encoding="WINDOWS-1252"),  # has none
         ".por": pyreadstat.read_por,
-    }.get(path.suffix.lower(), pyreadstat.read_sav)
+    }
     try:
-        frame, about = read(path)
+        frame, about = readers.get(path.suffix.lower(), pyreadstat.read_sav)(path)
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError) as error:
         raise ValueError(error) from error
     stored = {"float": "float32", "int8": "Int64", "int16": "Int64", "int32": "Int64"}
