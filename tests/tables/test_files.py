@@ -74,6 +74,7 @@ def strict_workbook(path):
     path.write_bytes(zipped(members))
 
 
+WIDE = str.maketrans("0123456789.-", "０１２３４５６７８９．－")
 SINGLE = CLEAN.astype(dict.fromkeys(CLEAN.select_dtypes(float), "float32"))
 FORMS = {
     "packed.csv.gz": gzip.compress(csv()),
@@ -103,6 +104,8 @@ FORMS = {
     "trailing commas.csv": TEXT.replace("\n", ",\n").replace(",\n", "\n", 1).encode(),
     "trimmed lines.csv": csv(CLEAN.assign(remark=["x", *[""] * 35])).replace(b",\n", b"\n"),
     "footnotes.csv": csv(CLEAN.iloc[:, ::-1]) + b"Source: the lab\n\nAll loads are per mL,,\n",
+    "pasted.csv": b"```csv\n" + csv() + b"```\n",
+    "full-width digits.csv": csv(CLEAN.assign(z=CLEAN["z"].astype(str).str.translate(WIDE))),
     "NA.csv": csv(na_rep="NA"),
     "dots.csv": csv(na_rep="."),
     "yes and no.csv": spelled("no", "yes"),
@@ -190,6 +193,7 @@ def test_a_file_that_is_not_what_its_ending_says_is_named(suffix, content, tmp_p
         ("y,dose\n" + "".join(f"{k % 5},{k} mg\n" for k in range(30)), "'0 mg' in line 2"),
         ("y,dose\n1,low\n2,high\n3,#VALUE!\n", "'#VALUE!' in line 4"),
         ("y,dose\n1,yes\n2,no\n3,Y\n5,yes\n", "'Y' in line 4.*case or spelling"),
+        ("y,dose\n1,(2.5)\n2,(1.5)\n3,4\n", r"'\(2.5\)' in line 2"),
         ("", "no header"),
     ],
 )

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mismeasure as mm
-from mismeasure.tables.table import Table
+from mismeasure.formulas.encoding import read_covariates
+from mismeasure.tables.table import Table, replicates_table
 
 N = 300
 rng = np.random.default_rng(1)
@@ -133,6 +134,13 @@ def test_labels_and_a_few_new_rows_are_not_codes():
         line.predict({"w": CODED["five"]})
 
 
+def test_numbers_that_name_groups_or_are_simulated_are_not_codes():
+    sites = DATA["group"].replace(2, 999).to_numpy()
+    table = Table({"site": sites}, ["site"])
+    assert read_covariates(table, ["site"], [], as_groups=True)["site"].max() == 999
+    assert replicates_table({"v": sites[None]}, range(1), ["v"]).numbers("v").max() == 999
+
+
 def test_a_code_faults_only_its_own_group():
     data = DATA.assign(w=with_cells(DATA["w"] + 1000 * (DATA["group"] == 2), 999))
     with pytest.warns(mm.ConvergenceWarning):
@@ -207,6 +215,7 @@ def test_durations_and_quoted_dates_are_in_days():
     assert_same(fit("y ~ stay", data.astype({"stay": object})), fit("y ~ days"))
     assert_same(fit("y ~ I(start - '2020-01-01')"), fit("y ~ day", data))
     assert_same(fit("y ~ I(start > '2020-01-11')"), fit("y ~ I(day > 10)", data))
+    assert fit("y ~ w + I(end - start)").plot().axes
     assert_same(fit("y ~ C(start)"), fit("y ~ C(day)", data))
 
 

@@ -28,6 +28,7 @@ def read_columns(
     trees: Sequence[ast.expr],
     categorical: Collection[str] = (),
     words: bool = True,
+    true: Collection[float] = (),
 ) -> dict[str, pd.Series]:
     """Each column as numbers, as categories if `words` are allowed, or as days if it has dates."""
     columns, dated = {}, set()
@@ -41,7 +42,7 @@ def read_columns(
             columns[name] = pd.Series(table.days(name))
             dated.add(name)
         elif words:
-            columns[name] = table.values(name, true=_true_values(name, trees))
+            columns[name] = table.values(name, true=true or _true_values(name, trees))
         else:
             columns[name] = pd.Series(table.numbers(name, _true_values(name, trees)))
     uses = _Uses(table, columns, dated)
@@ -105,8 +106,9 @@ class _Uses:
             if isinstance(node.op, ast.Add) and kinds[0] != kinds[1]:
                 return "dates"
             raise self.not_numbers(node)
-        if kinds == ("numbers", "words"):
-            raise _mismatch(node, node.left, "numbers", "words")
+        if set(kinds) == {"numbers", "words"}:
+            numeric = node.left if kinds[0] == "numbers" else node.right
+            raise _mismatch(node, numeric, "numbers", "words")
         for each in (node.left, node.right) if subtracts else ():
             if (
                 isinstance(each, Column)

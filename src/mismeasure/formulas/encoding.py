@@ -16,6 +16,7 @@ from mismeasure.errors import InputError
 from mismeasure.formulas.columns import read_columns
 from mismeasure.formulas.expressions import Expression
 from mismeasure.formulas.syntax import Column, called, parse
+from mismeasure.tables.codes import CODES
 from mismeasure.tables.table import MOST_LEVELS, Learnt, Table
 
 MOST_COLUMNS = 300
@@ -29,12 +30,16 @@ def declared_categorical(factors: Iterable[Expression]) -> set[str]:
 
 
 def read_covariates(
-    table: Table, names: Iterable[str], factors: Iterable[Expression]
+    table: Table, names: Iterable[str], factors: Iterable[Expression], as_groups: bool = False
 ) -> pd.DataFrame:
-    """A frame of the columns that error-free terms use: numbers, categories, or dates in days."""
+    """A frame of the columns that error-free terms use: numbers, categories, or dates in days.
+
+    With `as_groups` the numbers are only labels, so 999 is no code for a missing value.
+    """
     factors = list(factors)
     categorical = declared_categorical(factors)
-    columns = read_columns(table, names, [each.tree for each in factors], categorical)
+    trees = [each.tree for each in factors]
+    columns = read_columns(table, names, trees, categorical, true=CODES if as_groups else ())
     for name, column in columns.items():
         if (name in categorical or column.dtype != float) and column.nunique() > MOST_LEVELS:
             raise InputError(

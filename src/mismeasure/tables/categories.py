@@ -13,11 +13,11 @@ MOST_LEVELS_WITH_UNITS = 12  # doses such as "10 mg" may be categories, but not 
 
 def are_numbers(text: pd.Series, from_file: bool) -> bool:
     """Whether most cells are numbers. With a sign, a unit or a mark, they are still not words."""
-    counts = text[text != ""].value_counts()
+    counts = cells.with_plain_digits(text[text != ""]).value_counts()
     kinds = counts.index.to_series()
     if not from_file and 0 < len(kinds) <= 20 and kinds.str.fullmatch(r"\d{1,3}").all():
         return False  # someone made these codes text on purpose
-    numerals = kinds.str.fullmatch(r"[-+−<>≤≥=~$€£ ]*[.,]?\d[\d.,eE\s+−-]*%?\*?")
+    numerals = kinds.str.fullmatch(r"[-+−<>≤≥=~$€£ ]*[.,]?\d[\d.,eE\s+−-]*%?\*?|\([\d.]+\)")
     numerals &= ~kinds.str.fullmatch(r"\d+\s*(-\s*\d+|\+)|[<>≤≥]=?\s*\d+")  # age bands
     if len(kinds) > MOST_LEVELS_WITH_UNITS:
         numerals |= kinds.str.fullmatch(r"\d+([.,]\d+)? ?[a-zµ%][a-zA-Z/.²]*|\d+(:\d\d)+")

@@ -29,6 +29,11 @@ def tidy(column: pd.Series) -> pd.Series:
     return text.mask(text.isin(MISSING), "")
 
 
+def with_plain_digits(text: pd.Series) -> pd.Series:
+    """East Asian keyboards type ０．５ for 0.5."""
+    return text.str.normalize("NFKC") if text.str.contains("[０-９]").any() else text
+
+
 def plain_numbers(text: pd.Series) -> np.ndarray | None:
     """The numbers, at a tenth of the cost of `to_numbers`, if all are as Python writes them."""
     if not text.str.fullmatch(f"({_PLAIN})?").all():

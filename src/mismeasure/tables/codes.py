@@ -62,9 +62,9 @@ def _far_codes(values: np.ndarray, codes: np.ndarray, least_rows: int) -> list[f
 def _is_far(code: float, count: int, rest: np.ndarray, sign: int) -> bool:
     """Whether `count` cells at `code` or above are out of reach of the upper tail of `rest`.
 
-    The gap must be wide against their range, and against their tail. Above the median, a Pareto
-    tail of index γ makes log(code / largest) exponential with mean γ, which Hill's estimator
-    gives. So skewed counts may leave a gap that would be a code's among ages.
+    The gap must be wide against their range, and against their tail. Measured from the first
+    decile, a Pareto tail of index γ makes log(code / largest) exponential with mean γ, which Hill's
+    estimator gives. So skewed counts may leave a gap that would be a code's among ages.
     """
     rest = np.sort(rest)
     gap, width = code - rest[-1], rest[-1] - rest[0]
@@ -72,16 +72,18 @@ def _is_far(code: float, count: int, rest: np.ndarray, sign: int) -> bool:
         return len(rest) >= 20 or gap > 3 * width  # the only negative value of an amount
     if gap < 0.2 * abs(code):
         return False
-    if gap > (3 if count > 1 else 20) * width:
+    if gap > (3 if count > 1 else 10) * width:
         return True
     # A common value may be a dose, or the end of follow-up.
     if count > max(1, 0.25 * len(rest)) or (len(rest) < 20 and gap < 3 * width):
         return False
-    median = np.median(rest)
-    tail = rest[rest > median][-11:] - median
+    base = rest[len(rest) // 10]
+    tail = rest[rest > base][-1 - np.clip(len(rest) // 5, 3, 10) :] - base
     index = np.mean(np.log(tail[1:] / tail[0])) if len(tail) > 1 else 0.0
-    # Among continuous values, a code is too round to be met by chance.
-    by_chance = np.mean(rest % 1 == 0) > 0.5
-    widths, indices = (0.5, 3) if not by_chance else (0.75, 4) if count > 1 else (1, 6)
-    reach = (rest[-1] - median) * np.exp(indices * index)
-    return bool(gap > widths * width and code - median > reach)
+    whole = np.mean(rest % 1 == 0) > 0.5
+    if count > 1 and (whole or rest[0] >= 0):  # perhaps a cap
+        widths, indices = 0.75, 4
+    else:  # only whole numbers meet a code by chance
+        widths, indices = (1, 6) if whole else (0.5, 3)
+    reach = (rest[-1] - base) * np.exp(indices * index)
+    return bool(gap > widths * width and code - base > reach)

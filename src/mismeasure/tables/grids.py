@@ -12,7 +12,7 @@ from mismeasure.errors import InputError
 
 MOST_TITLE_ROWS = 100
 MOST_FOOTER_ROWS = 20
-_WORDS, _NOTE = r"[^\W\d_] ", r"^[*†]|^# |[^\W\d_]: "
+_WORDS, _NOTE = r"[^\W\d_] ", r"^[*†]|^```$|^# |[^\W\d_]: "
 _SUMMARY = r"((grand |column )?totals?|sum|mean|average|median|(std|standard)\.? ?dev[a-z.]*):?"
 
 

@@ -32,11 +32,14 @@ class Table:
         by: str | None = None,
         optional: Collection[str] = (),
         learnt: Learnt | None = None,
+        simulated: bool = False,
     ) -> None:
         """An `optional` column that the data lack is empty, and is listed in `absent`.
 
         New rows are given the fitted table's `learnt`, so that they are read as its rows were.
+        `simulated` data have no codes for missing values: refusing extremes would bias a study.
         """
+        self.simulated = simulated
         self.is_new, self.learnt = learnt is not None, dict(learnt or {})
         wanted = list(dict.fromkeys([*wanted, *([] if by is None else [by])]))
         frame = as_frame(data, wanted, optional)
@@ -109,6 +112,8 @@ class Table:
     def days(self, name: str) -> np.ndarray:
         """A column of dates, as days since 1970."""
         self.learnt["dates", name] = True
+        if not self.is_text(name):  # rows that were made from the fitted ones, as for a plot
+            return self.columns[name].to_numpy(float, na_value=np.nan)
         if self.columns[name].dtype.kind == "M":
             return dates.since_epoch(self.columns[name])
         return dates.read_dates(self.text(name), functools.partial(self.refuse_cells, name))
@@ -120,7 +125,7 @@ class Table:
 
     @functools.cached_property
     def decimal_mark(self) -> cells.DecimalMark | None:
-        texts = [self.text(name) for name in self.columns if self.is_text(name)]
+        texts = [cells.with_plain_digits(self.text(n)) for n in self.columns if self.is_text(n)]
         commas = any(text.str.contains(r"\d,\d").any() for text in texts)
         if not commas and self._first_rows.empty:
             return "."
@@ -148,6 +153,8 @@ class Table:
     def _without_codes(
         self, name: str, numbers: np.ndarray, true: Collection[float] = ()
     ) -> np.ndarray:
+        if self.simulated:
+            return numbers
         if self.is_new and ("range", name) in self.learnt:
             low, high = self.learnt["range", name]
             true = [*true, *(code for code in codes.CODES if low <= code <= high)]
@@ -170,6 +177,7 @@ class Table:
             return plain
         if self.holds_dates(name):
             raise dates.not_numbers(name)
+        text = cells.with_plain_digits(text)
         self.refuse_cells(
             name,
             cells.ambiguous(text, self.decimal_mark),
@@ -296,4 +304,4 @@ def replicates_table(data: object, replicates: range, wanted: Collection[str]) -
     columns = as_columns(data)
     numbers = np.repeat(replicates, next(iter(columns.values())).shape[1])
     flat = {name: each.ravel() for name, each in columns.items()}
-    return Table(flat | {"replicate": numbers}, wanted, "replicate")
+    return Table(flat | {"replicate": numbers}, wanted, "replicate", simulated=True)
