@@ -245,6 +245,7 @@ def test_labels_that_only_resemble_dates_are_categories():
         ("y ~ me(w, sd=0.1 + (arm == event))", "arm holds words"),
         ("Surv(days, event == 'dead') ~ w", "event holds numbers and meets words"),
         ("y ~ I(days > '2020-01-01')", "days holds numbers"),
+        ("y ~ I((end - start).dt.days > 5)", "already a number of days"),
         ("y ~ I(start > 5)", "start holds dates and meets numbers"),
         ("Surv(days, arm != 'Placebo') ~ w", "no cell of arm is 'Placebo'. Did you mean 'placebo'"),
         ("y ~ np.where(arm == 'plcebo', w, 2 * w)", "Did you mean 'placebo'"),

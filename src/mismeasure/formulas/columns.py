@@ -92,6 +92,10 @@ class _Uses:
                 return self._combine(node)
             case ast.Call():
                 return self._call(node)
+            case ast.Attribute(attr="dt") if self.dated:
+                raise InputError(
+                    "A difference of dates is already a number of days. Leave out .dt."
+                )
         kinds = [self.kind(each) for each in ast.iter_child_nodes(node)]
         if "dates" in kinds and not isinstance(node, ast.keyword | ast.List):
             raise self.not_numbers(node)
