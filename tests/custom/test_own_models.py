@@ -5,12 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from helpers import assert_same_posterior
 from numpyro import distributions as dist
 from scipy import special, stats
 
 import mismeasure as mm
+from mismeasure.engine import compiling
 
 COUNTS = np.array([[0, 2, 1, 0, 3], [9, 4, 7, 5, 6], [1, 0, 0, 0, 0]], float)
 
@@ -130,3 +133,78 @@ def test_calibration_passes_a_right_likelihood_and_fails_a_wrong_one():
 def test_bad_models_and_data_are_refused(call, message):
     with pytest.raises(mm.InputError, match=message):
         call()
+
+
+MASKED = np.ma.masked_equal([1.0, 999.0], 999.0)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        MASKED,
+        {"y": MASKED},
+        {"y": [MASKED, MASKED]},
+        {"y": [1.0, np.ma.masked]},
+        {"y": {"nested": (MASKED,)}},
+        {"y": [1.0, None]},
+        {"y": [1.0, pd.NA]},
+        {"y": pd.array([1, None], "Int64")},
+        {"y": pd.Categorical([1, None])},
+        {"y": pd.DataFrame({"a": [1.5, None]}, dtype="Float64")},
+        {"y": pa.array([1.0, None])},
+        {"y": pl.DataFrame({"a": [1.0, None]})},
+        pd.DataFrame({"y": [1.5, None]}, dtype="float64[pyarrow]"),
+        pl.DataFrame({"y": [1.0, None]}),
+    ],
+)
+@pytest.mark.parametrize("sample", [mm.sample, mm.sample_many])
+def test_cells_marked_as_missing_are_refused(sample, data):
+    with pytest.raises(mm.InputError, match="masked or missing"):
+        sample(mm.Model(lambda p, _: -(p["x"] ** 2), {"x": 0.0}), data)
+
+
+def test_nan_and_containers_with_nothing_missing_are_ordinary():
+    model = mm.Model(lambda p, y: -((p["x"] - jnp.nansum(y)) ** 2) / 2, {"x": 0.0})
+    full = [1.0, 2.0]
+    for y in (np.ma.array(full), pd.array(full), pl.Series(full), pd.Series([3.0, np.nan])):
+        assert mm.sample(model, y).summary()["estimate"]["x"] == pytest.approx(3, abs=0.15)
+
+
+CENTRE = 0.0
+
+
+def readers():
+    """Each is a model of x ~ Normal(centre, 1), whose centre lives outside it."""
+    listed, array = [0.0], np.zeros(2000)
+
+    def move(centre):
+        global CENTRE
+        CENTRE = listed[0] = array[1000] = centre
+
+    def step(total, x):
+        return total - (x - jnp.sum(array)) ** 2 / 2, None
+
+    def shifted():
+        numpyro.deterministic("x", numpyro.sample("z", dist.Normal()) + listed[0])
+
+    densities = {
+        "global": lambda p, _: -((p["x"] - CENTRE) ** 2) / 2,
+        "array": lambda p, _: -((p["x"] - jnp.sum(array)) ** 2) / 2,
+        "jit": jax.jit(lambda p, _: -((p["x"] - listed[0]) ** 2) / 2),
+        "scan": lambda p, _: jax.lax.scan(step, 0.0, p["x"][None])[0],
+    }
+    models = {name: mm.Model(each, {"x": 0.0}) for name, each in densities.items()}
+    models["site"] = mm.Model.from_numpyro(lambda: numpyro.sample("x", dist.Normal(CENTRE)))
+    return models | {"deterministic": mm.Model.from_numpyro(shifted)}, move
+
+
+@pytest.mark.parametrize("name", readers()[0])
+def test_a_model_follows_the_variables_it_reads_and_compiles_only_then(name, monkeypatch):
+    models, move = readers()
+    for centre in (0.0, 5.0):
+        move(centre)
+        found = mm.sample(models[name]).summary().loc["x"]
+        assert found["estimate"] == pytest.approx(centre, abs=4 * found["mcse"])
+    monkeypatch.setattr(compiling, "_compile", lambda _: pytest.fail("it compiled again"))
+    again = mm.sample(mm.Model(models[name].logdensity, models[name].init))
+    assert again.summary().loc["x"].equals(found)

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.infer.util import constrain_fn, potential_energy
 
+from mismeasure.custom.tracing import traced_as
 from mismeasure.engine import base
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
+Constants = tuple[tuple[str, int | str | None], ...]  # entries of the data that may set shapes
 
 
 class Inputs(NamedTuple):
@@ -23,7 +25,8 @@ class Inputs(NamedTuple):
 class LogDensity(base.Model):
     function: Callable[..., Any]
     shapes: Shapes
-    constants: tuple[tuple[str, Any], ...]  # the entries of the data that may set shapes
+    constants: Constants
+    edition: object  # differs whenever what the function computes does
     size: int = 1
 
     dispersal = 1.0
@@ -42,7 +45,10 @@ class LogDensity(base.Model):
         return data.start
 
     def log_density(self, position: Array, data: Inputs) -> Array:
-        return jnp.asarray(self.function(self.parameters(position), self.arguments(data)), float)
+        with traced_as(self.edition):
+            return jnp.asarray(
+                self.function(self.parameters(position), self.arguments(data)), float
+            )
 
     def named(self, position: Array, data: Inputs) -> dict[str, Array]:
         return self.parameters(position)
@@ -58,11 +64,14 @@ class NumPyroModel(LogDensity):
     """Sampled in NumPyro's unconstrained space, and reported with its deterministic sites."""
 
     def log_density(self, position: Array, data: Inputs) -> Array:
-        return -potential_energy(self.function, (), self.arguments(data), self.parameters(position))
+        parameters = self.parameters(position)
+        with traced_as(self.edition):
+            return -potential_energy(self.function, (), self.arguments(data), parameters)
 
     def named(self, position: Array, data: Inputs) -> dict[str, Array]:
         parameters = self.parameters(position)
-        sites = constrain_fn(
-            self.function, (), self.arguments(data), parameters, return_deterministic=True
-        )
+        with traced_as(self.edition):
+            sites = constrain_fn(
+                self.function, (), self.arguments(data), parameters, return_deterministic=True
+            )
         return {name: sites[name] for name in dict.fromkeys([*parameters, *sites])}

@@ -12,7 +12,8 @@ from numpyro import handlers
 from numpyro.distributions import biject_to
 from numpyro.infer import init_to_feasible
 
-from mismeasure.custom.model import Inputs, LogDensity, NumPyroModel
+from mismeasure.custom.model import Constants, Inputs, LogDensity, NumPyroModel
+from mismeasure.custom.tracing import fingerprint, traced_as
 from mismeasure.engine import driver, markov
 from mismeasure.engine.batching import keys_for, repeat, take
 from mismeasure.engine.compiling import ONE_AT_A_TIME
@@ -144,10 +145,29 @@ class ModelAnalysis(Analysis):
             return [float(np.nan_to_num(density.log_density(point, Inputs(point, arrays))))]
 
 
-def _split(data: Any) -> tuple[Any, tuple[tuple[str, Any], ...]]:
+def _has_gaps(value: Any) -> bool:
+    """Whether cells are marked as missing in a way that `np.asarray` drops, or turns into NaN."""
+    if isinstance(value, list | tuple):
+        return any(_has_gaps(each) for each in value if not isinstance(each, float | int))
+    if isinstance(value, pd.DataFrame):
+        return any(_has_gaps(column) for _, column in value.items())
+    if pd.api.types.is_extension_array_dtype(getattr(value, "dtype", None)):
+        return bool(pd.isna(value).any())
+    nulls = getattr(value, "null_count", 0)  # a number in Arrow, and a method in Polars
+    if np.any(np.asarray(nulls() if callable(nulls) else nulls)):
+        return True
+    return value is None or value is pd.NA or np.ma.is_masked(value)
+
+
+def _split(data: Any) -> tuple[Any, Constants]:
     """The arrays, and the entries that stay Python values because they may be sizes or switches."""
 
     def as_array(value: Any) -> np.ndarray:
+        if _has_gaps(value):
+            raise InputError(
+                "The data have masked or missing cells, which your model cannot see as such. Drop "
+                "them, or fill them in and pass the mask as an array of its own."
+            )
         array = np.asarray(value)
         if array.dtype.kind not in "biuf":
             raise InputError(
@@ -168,11 +188,15 @@ def _split(data: Any) -> tuple[Any, tuple[tuple[str, Any], ...]]:
     )
 
 
-def _bind(model: Model, arrays: Any, constants: Any) -> tuple[LogDensity, np.ndarray, list[str]]:
+def _bind(
+    model: Model, arrays: Any, constants: Constants
+) -> tuple[LogDensity, np.ndarray, list[str]]:
     """The engine's model for data like this one, where to start it, and what it reports."""
-    kind, init = LogDensity, model.init
+    kind, init, afresh = LogDensity, model.init, object()
     if init is None:
-        kind, init = NumPyroModel, _latent_sites(model.logdensity, {**arrays, **dict(constants)})
+        with traced_as(afresh):
+            init = _latent_sites(model.logdensity, {**arrays, **dict(constants)})
+        kind = NumPyroModel
     if not isinstance(init, Mapping) or not init:
         raise InputError(
             "A model needs parameters: `init` is a dict of arrays, such as {'mu': 0.0}."
@@ -181,7 +205,7 @@ def _bind(model: Model, arrays: Any, constants: Any) -> tuple[LogDensity, np.nda
     if len(start) > MOST_PARAMETERS:
         raise InputError(f"A model may have {MOST_PARAMETERS:,} parameters, not {len(start):,}.")
     density = kind(
-        model.logdensity, tuple((n, np.shape(each)) for n, each in init.items()), constants
+        model.logdensity, tuple((n, np.shape(each)) for n, each in init.items()), constants, afresh
     )
     inputs = Inputs(start, arrays)  # type: ignore[arg-type]
     program = jax.make_jaxpr(lambda *both: density.log_density(*both))(start, inputs)
@@ -190,13 +214,16 @@ def _bind(model: Model, arrays: Any, constants: Any) -> tuple[LogDensity, np.nda
     sizes = [getattr(v.aval, "size", 1) for step in program.eqns for v in step.outvars]
     # A size this large turns batches into loops, which factorisations need: see engine.linalg.
     size = 2**19 if _FACTORISES.search(str(program)) else 2 * max(sizes, default=1)
-    shapes = {}
-    jax.eval_shape(
-        lambda *both: shapes.update({n: np.shape(v) for n, v in density.named(*both).items()}),
-        start,
-        inputs,
-    )
-    return dataclasses.replace(density, size=size), start, list(element_names(shapes))
+    shapes: dict[str, tuple[int, ...]] = {}
+
+    def report(position: jax.Array, data: Inputs) -> dict[str, jax.Array]:
+        named = density.named(position, data)
+        shapes.update({name: np.shape(each) for name, each in named.items()})
+        return named
+
+    edition = fingerprint(program), fingerprint(jax.make_jaxpr(report)(start, inputs)), *shapes
+    density = dataclasses.replace(density, size=size, edition=edition)
+    return density, start, list(element_names(shapes))
 
 
 def element_names(shapes: Mapping[str, tuple[int, ...]]) -> Iterable[str]:

@@ -1,0 +1,45 @@
+"""Know a user's function by what it computes now, and not by which object it is.
+
+Compiled code holds whatever globals and closures the function read when it was traced.
+"""
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+_EDITION = jax.make_user_context()
+
+
+def traced_as(edition: object) -> contextlib.AbstractContextManager[None]:
+    """JAX keeps the traces of a user's `jit` and `scan`. In here, only this edition's count."""
+    return _EDITION(edition)
+
+
+def fingerprint(program: ClosedJaxpr) -> str:
+    """The same for programs with the same steps and the same constants."""
+    found = hashlib.sha256(re.sub(r" at 0x\w+", "", str(program)).encode())
+    for constant in _constants(program):
+        is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
+        found.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
+    return found.hexdigest()
+
+
+def _constants(part: object) -> Iterator[jax.typing.ArrayLike]:
+    """A program's text leaves out its arrays, and may round its numbers."""
+    if isinstance(part, ClosedJaxpr):
+        yield from part.consts
+        yield from _constants(part.jaxpr)
+    elif isinstance(part, Jaxpr):
+        yield from _constants(
+            [*part.outvars, *([*e.invars, *e.params.values()] for e in part.eqns)]
+        )
+    elif isinstance(part, Literal):
+        yield part.val
+    elif isinstance(part, list | tuple):
+        for each in part:
+            yield from _constants(each)
