@@ -39,6 +39,7 @@ def varied(**changes):
         (lambda key: line(key, noise=random.gauss()), "np.random"),
         (lambda key: line(key, noise=np.random.random() < 1e-9), "np.random"),
         (lambda key: line(jax.random.key(np.random.randint(10**6))), "np.random"),
+        (jax.jit(lambda key: line(key, noise=np.random.normal(size=20))), "np.random"),
         (lambda key: line(jax.random.key(0)), "ignores its key"),
         (jax.jit(lambda key: line(jax.random.key(0))), "ignores its key"),
     ],
@@ -55,17 +56,13 @@ def test_randomness_that_is_not_the_keys_is_refused(simulate, message, tmp_path)
     assert not list(tmp_path.iterdir())
 
 
-def test_numpys_numbers_cannot_hide_in_a_compiled_simulator():
-    with pytest.raises(mm.InputError, match=r"np\.random"):
-        varied(simulate=jax.jit(lambda key: line(key, noise=np.random.normal(size=20)))).run(4)
-
-
 @pytest.mark.parametrize(
     "simulate",
     [
         lambda key: line(key, z=np.random.default_rng(1).normal(size=20)),
         lambda key: line(key, z=np.random.seed(1) or np.random.normal(size=20)),
         lambda key: line(key, jnp.arange(20.0), jax.random.bernoulli(key, 1e-9, (20,))),
+        lambda key: line(key, z=jnp.arange(40.0)[jnp.arange(40) % 2 == 0]),
     ],
 )
 def test_fixed_designs_and_rare_events_are_ordinary(simulate):

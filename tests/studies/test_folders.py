@@ -217,10 +217,27 @@ def test_in_a_new_folder_as_written_is_another_study(widening, tmp_path):
     assert widening(False).run(6, out=tmp_path).estimates["replicate"].max() == 5
 
 
-def test_a_simulator_that_reads_a_variable_follows_it(tmp_path):
+@pytest.mark.parametrize("wrap", [lambda edit: edit, jax.jit])
+def test_a_simulator_that_reads_a_variable_follows_it(wrap, tmp_path):
     sign = [1.0]
-    study = edited(SMALL, lambda data: jax.tree.map(jnp.multiply, data, {"y": 1, "z": sign[0]}))
+    study = edited(SMALL, wrap(lambda data: data | {"z": sign[0] * data["z"]}))
     first = study.run(8, out=tmp_path).estimates.query("parameter == 'z'")["estimate"]
     sign[0] = -1.0
     assert_refused(study, 8, tmp_path, "in its simulator")
     np.testing.assert_allclose(study.run(8).estimates.query("parameter == 'z'")["estimate"], -first)
+
+
+@pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
+def test_workers_that_simulate_other_data_are_refused(tmp_path):
+    from distributed import Client
+
+    def stale_on_workers(data):
+        return flipped(data) if "Dask" in threading.current_thread().name else data
+
+    with Client(
+        processes=False, protocol="tcp://", host="127.0.0.1", dashboard_address=None
+    ) as client:
+        study = edited(SMALL, stale_on_workers)
+        assert_refused(study, 4, tmp_path, "On the cluster", scheduler=client)

@@ -16,7 +16,7 @@ from mismeasure.studies.simulation import differing
 from mismeasure.studies.storage import UNREADABLE, Folder, damaged
 
 # How many of a scenario's replicates from version 1 are fitted again, by a sampler and otherwise.
-RESAMPLED, REFITTED = 32, 1024
+RESAMPLED, REFITTED = 128, 1024
 
 
 def check_data(folder: Folder, skipped: Collection[Path], below: float = np.inf) -> set[Path]:
@@ -40,14 +40,14 @@ def check_data(folder: Folder, skipped: Collection[Path], below: float = np.inf)
     return set(in_parallel(check, due))
 
 
-def check_extensible(folder: Folder) -> None:
-    """Refuse to add replicates that would be computed in another way than those stored."""
+def check_extensible(folder: Folder, held: int) -> None:
+    """Refuse to add replicates that would be computed in another way than the `held` ones."""
     for analyses in folder.design.analyses:
         for name, arguments in analyses.items():
             if departure := analysis_of(arguments).departure(folder.manifest.format_version):
                 raise InputError(
-                    f"{folder.path} opens, but cannot be extended with the analysis {name!r}, and "
-                    f"nothing was changed. {departure}"
+                    f"{folder.path} opens with replicates={held}, but cannot be extended with the "
+                    f"analysis {name!r}. Nothing was changed. {departure}"
                 )
     early = [each for each in _from_version_1(folder) if each[0].start < REFITTED]
     in_parallel(lambda stored: _refit(folder, *stored), early)

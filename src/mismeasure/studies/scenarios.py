@@ -35,7 +35,7 @@ def canonical(value: Any) -> Json:
         return canonical(value.tolist())
     if hasattr(value, "log_prob"):
         # Sorted, because NumPyro orders its leaves differently in each process.
-        leaves = sorted(canonical(jax.tree.leaves(value)), key=str)
+        leaves = sorted(map(canonical, jax.tree.leaves(value)), key=str)
         named = {name: getattr(value, name, None) for name in value.arg_constraints}
         return [type(value).__name__, canonical(named), leaves]
     if dataclasses.is_dataclass(value):

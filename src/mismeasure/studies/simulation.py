@@ -1,5 +1,6 @@
 """Run a user's simulator, check that its key decides its data, and recognise those data again."""
 
+import contextlib
 import functools
 import hashlib
 import pickle
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mismeasure.custom.tracing import fingerprint, traced_as
 from mismeasure.engine.batching import concatenate, keys_for, on_cpu, take, to_host
 from mismeasure.engine.compiling import ONE_AT_A_TIME
 from mismeasure.errors import InputError
@@ -61,11 +63,13 @@ class Simulation(NamedTuple, Generic[Arrays]):
         One call makes a whole block, so any other randomness would be shared by all its data sets.
         """
         before = _numpy_state()
+        self._forget_stale_traces()
         first = self.draw(range(TRIAL_REPLICATES))
         after = _numpy_state()
         if drew := after != before:
             # Only code that seeds NumPy itself, as for a fixed design, ends in that state again.
             np.random.random()  # noqa: NPY002
+            self._forget_stale_traces()
         second = self.draw(range(TRIAL_REPLICATES))
         if (drew and _numpy_state() != after) or differing(second, digest(first)).size:
             raise InputError(
@@ -79,6 +83,20 @@ class Simulation(NamedTuple, Generic[Arrays]):
                 "the same data set. Pass the key to jax.random."
             )
         return first
+
+    def _forget_stale_traces(self) -> None:
+        """A simulator's `jit` or `scan` keeps the first value of any variable that it reads."""
+
+        def traced() -> str:
+            return fingerprint(jax.make_jaxpr(lambda key: self._one(key))(key))
+
+        # A simulator may need concrete values, and so not trace. `draw` reports real faults.
+        with ONE_AT_A_TIME, jax.enable_x64(True), contextlib.suppress(TypeError, IndexError):
+            key = self._keys(range(1))[0]
+            with traced_as(object()):
+                fresh = traced()
+            if traced() != fresh:
+                jax.clear_caches()
 
     def _ignores_key(self) -> bool:
         """Equal data sets do not prove it: an event may just be rare."""

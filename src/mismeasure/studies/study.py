@@ -123,7 +123,7 @@ class Study:
         remaining = folder.remaining(replicates)
         resuming.check_version_1_chunks(folder)
         if remaining:
-            resuming.check_extensible(folder)
+            resuming.check_extensible(folder, min(chunk.start for _, chunk in remaining))
         checked = resuming.check_data(folder, (), CHECKED_BY_EACH_SHARD if shards > 1 else math.inf)
         chunks = [chunk for place, chunk in remaining if place % shards == index]
         try:
