@@ -75,9 +75,10 @@ def _polynomial(coefficients: list[Any], at: Array) -> Any:
 def _log_ndtr_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     [z], [tangent] = primals, tangents
     edge = _FAR_TAIL[jnp.result_type(z, 0.0).itemsize]
-    near = jnp.maximum(z, edge)
+    # Not `maximum`, which at a tie gives each side half the derivative.
+    near, far = jnp.where(z < edge, edge, z), jnp.where(z < edge, z, edge)
     slope = jnp.exp(-(near**2) / 2) * math.sqrt(2 / math.pi) / jax.lax.erfc(-near * math.sqrt(0.5))
-    return log_ndtr(z), tangent * jnp.where(z < edge, 1 / _mills_ratio(jnp.minimum(z, edge)), slope)
+    return log_ndtr(z), tangent * jnp.where(z < edge, 1 / _mills_ratio(far), slope)
 
 
 def _extreme_log_cdf(z: Array) -> Array:

@@ -11,7 +11,12 @@ from mismeasure.formulas.encoding import read_covariates
 from mismeasure.lifetimes import nonparametric
 from mismeasure.regression.formula.parser import parse_formula
 from mismeasure.regression.formula.problem import describe_dropped
-from mismeasure.regression.formula.responses import choose_family, read_response, says_nothing
+from mismeasure.regression.formula.responses import (
+    choose_family,
+    read_response,
+    says_nothing,
+    tie_across_rows,
+)
 from mismeasure.tables.table import MOST_LEVELS, Table
 
 if TYPE_CHECKING:
@@ -60,9 +65,8 @@ def _read_times(text: str, data: Any) -> _Times:
     if len(labels) > MOST_LEVELS:
         raise InputError(f"The formula makes {len(labels)} groups, and the limit is {MOST_LEVELS}.")
     entry = np.full(len(table), -np.inf) if response.entry is None else response.entry
-    return _Times(
-        response.lower[used], (response.lower == response.upper)[used], entry[used], group, labels
-    )
+    exit_, entry = tie_across_rows(response.lower[used], entry[used])
+    return _Times(exit_, (response.lower == response.upper)[used], entry, group, labels)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

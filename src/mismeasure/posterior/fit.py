@@ -152,15 +152,19 @@ class Fit:
         return kinds[kind or next(iter(kinds))](**options)
 
     def _arviz_groups(self) -> dict[str, dict[str, np.ndarray]]:
-        # netCDF keeps "/" for its own paths.
-        return {
-            "posterior": {
-                name.replace("/", "÷"): each for name, each in self._require_draws().items()
-            }
-        }
+        draws, posterior = self._require_draws(), {}
+        for name, each in draws.items():
+            own = name.replace("/", "÷")  # netCDF keeps "/" for its paths
+            while own in ("chain", "draw", *posterior) or (own != name and own in draws):
+                own += "_"
+            posterior[own] = each
+        return {"posterior": posterior}
 
     def to_arviz(self) -> Any:
-        """The draws as ArviZ's InferenceData (0.23) or DataTree (1.x)."""
+        """The draws as ArviZ's InferenceData (0.23) or DataTree (1.x).
+
+        Its axes are `chain` and `draw`, so parameters of those names become `chain_` and `draw_`.
+        """
         groups: Any = self._arviz_groups()
         arviz = _arviz()
         return (

@@ -15,6 +15,7 @@ from mismeasure.posterior.parameters import Slot
 from mismeasure.posterior.priors import Priors
 from mismeasure.regression.formula import checks
 from mismeasure.regression.formula.design import Layout
+from mismeasure.regression.formula.follow_up import refuse_split_follow_up
 from mismeasure.regression.formula.padding import Batch, pad
 from mismeasure.regression.formula.parser import Formula
 from mismeasure.regression.formula.priors import only_fixed, parameter_names, read_priors
@@ -69,6 +70,10 @@ def build_problem(
         binary=read_binary(formula.binary, table) if formula.binary else None,
     )
     used, positions, notes = _choose_rows(formula, table, parts, method)
+    if parts.response.entry is not None and formula.latent_names:
+        readings = [each.recorded + 0 * each.recorded_noise for _, each in parts.measured]
+        readings += [each.best for each, _ in parts.measured] + list(parts.binary or ())
+        refuse_split_follow_up(table, parts.response, readings, used)
     complete = parts.covariates[used].reset_index(drop=True)
     layout = Layout(formula, chosen, complete, _best_guesses(formula, parts, used))
     rows = _gather_rows(layout, table, parts, complete, used, positions)

@@ -17,6 +17,8 @@ from mismeasure.regression.outcomes.families import (
 )
 from mismeasure.tables.table import Table
 
+ROUND_OFF = 1e-10  # as a share of a time: what is left of subtracting two far larger ones
+
 
 def choose_family(outcome: Outcome, table: Table, name: str | None, effects: str) -> Family:
     if name is None:
@@ -86,6 +88,9 @@ def read_response(outcome: Outcome, table: Table, family: Family) -> Response:
     assert isinstance(family, LocationScale)
     lower, upper = _bounds(outcome, table, family.logged)
     entry = outcome.parts["entry"].numbers(table) if family.truncated else None
+    if entry is not None:
+        for bound in (lower, upper):
+            entry = _tied_to(bound, entry)
     if family.logged:
         least = np.where(lower > -np.inf, lower, upper)
         table.reject(
@@ -109,6 +114,7 @@ def _bounds(outcome: Outcome, table: Table, positive: bool) -> tuple[np.ndarray,
     parts = outcome.parts
     if outcome.kind == "Interval":
         lower, upper = (parts[end].numbers(table, infinite=True) for end in ("lower", "upper"))
+        lower = _tied_to(upper, lower)
         table.reject(
             (lower > upper) | (lower == np.inf) | (upper == -np.inf),
             lambda row: (
@@ -165,6 +171,21 @@ def _after_entry(
         lambda row: f"the entry {name} is {entry[row]:g}. Times cannot be negative; use 0.",
     )
     return np.maximum(lower, entry)
+
+
+def _tied_to(times: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """`others`, with each that differs from its row's time only by round-off made equal to it."""
+    return np.where(np.isclose(others, times, rtol=ROUND_OFF, atol=0), times, others)
+
+
+def tie_across_rows(*times: np.ndarray) -> list[np.ndarray]:
+    """Each run of times that differ only by round-off becomes the least of them."""
+    distinct, places = np.unique(times, return_inverse=True)
+    size = np.abs(distinct)
+    typical = np.median(size[size < np.inf]) if (size < np.inf).any() else 0
+    with np.errstate(invalid="ignore"):
+        tied = np.diff(distinct, prepend=-np.inf) < ROUND_OFF * np.maximum(size, typical)
+    return list(distinct[~tied][np.cumsum(~tied) - 1][places.reshape(len(times), -1)])
 
 
 def says_nothing(response: Response) -> np.ndarray:

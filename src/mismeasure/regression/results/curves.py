@@ -12,6 +12,7 @@ from mismeasure.lifetimes.nonparametric import product_limit
 from mismeasure.regression.coordinates import unpack
 from mismeasure.regression.formula.new_rows import read_new_rows
 from mismeasure.regression.formula.problem import Problem
+from mismeasure.regression.formula.responses import tie_across_rows
 from mismeasure.regression.likelihood import error_free_predictor, scale_of
 from mismeasure.regression.outcomes.families import LocationScale
 from mismeasure.regression.results.draws import Draws
@@ -139,7 +140,8 @@ class TimeSummaries:
             )
             plots.band(axis, curve["time"], curve, label or "fitted", f"C{place}")
             if np.all((lower == upper) | (upper == np.inf)):
-                steps = product_limit(lower[own], (lower == upper)[own], entry[own])
+                exit_, start = tie_across_rows(lower[own], entry[own])
+                steps = product_limit(exit_, (lower == upper)[own], start)
                 times = [min(0, lower.min()), *steps["time"], lower[own].max()]
                 levels = np.pad([1, *steps["survival"]], (0, 1), "edge")
                 axis.step(times, levels, where="post", color=f"C{place}", linestyle=":")

@@ -142,10 +142,16 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
 
     def _sections(self) -> Sequence[tuple[str, pd.DataFrame]]:
         [(_, table)] = super()._sections()
+        title = ""
         if naive := self._other("naive"):
+            if len(naive.rows) < len(self.rows):
+                title = (
+                    f"The naive column rests on the {len(naive.rows):,} of {len(self.rows):,} rows "
+                    "that have readings."
+                )
             beside = self._summary[["sd"]].assign(naive=naive._summary["estimate"])
             table.insert(0, "naive", for_reading(beside)["naive"].to_numpy())
-        sections = [("", table)]
+        sections = [(title, table)]
         if (name := describing.ratio_name(self._problem)) and len(ratios := self.ratios().dropna()):
             sections.append(
                 (f"{name.capitalize()}s", ratios.map("{:.4g}".format).rename_axis(None))
