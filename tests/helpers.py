@@ -32,10 +32,10 @@ def linear_data(n=250, m=50, error_sd=0.5, seed=0, groups=1):
     )
 
 
-def pose(formula, data, **arguments):
+def encode(formula, data, **arguments):
     """The checked problem, with nothing fitted."""
     analysis = RegressionAnalysis.of(formula, **arguments)
-    return analysis.pose(Table(data, analysis.columns))
+    return analysis.encode(Table(data, analysis.columns))
 
 
 def prepared(problem, compressed=True):

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from mismeasure.regression.outcomes.families import FAMILIES
 from scipy import integrate, special, stats
 
 import mismeasure as mm
 from mismeasure.laws import log_ndtr
-from mismeasure.regression.outcomes.families import FAMILIES
 
 pytestmark = pytest.mark.usefixtures("float64")
 

@@ -6,7 +6,9 @@ from jax.typing import ArrayLike
 
 from mismeasure.laws import Censoring, Response, censored_log_likelihood
 from mismeasure.posterior.settings import one_of
-from mismeasure.regression.outcomes.families import FAMILIES, LocationScale
+from mismeasure.regression.outcomes import FAMILIES
+from mismeasure.regression.outcomes.location_scale import LocationScale
+from mismeasure.regression.parts import Labels
 from mismeasure.trajectories.model.density import Assay, reading_log_density, triangle
 
 __all__ = ["Assay", "censored", "reading_log_density", "triangle"]
@@ -32,7 +34,7 @@ def censored(
 
     def on_own_scale(bound: ArrayLike) -> Array:
         value = 1.0 * jnp.asarray(bound)
-        if not chosen.logged:
+        if not chosen.is_positive:
             return value
         return jnp.where(value <= 0, -jnp.inf, jnp.log(jnp.where(value <= 0, 1, value)))
 
@@ -40,6 +42,6 @@ def censored(
     low, high = on_own_scale(lower), on_own_scale(upper)
     response = Response(low if start is None else jnp.maximum(low, start), high, start)
     every_kind = Censoring(right=True, left=True, interval=True)
-    scale = chosen.fixed_sigma or jnp.asarray(sigma)
+    scale = jnp.asarray(sigma) if chosen.parameters(Labels()) else chosen.sigma({})
     value = censored_log_likelihood(chosen.law, every_kind, response, jnp.asarray(location), scale)
-    return value - jnp.where(low == high, low, 0) if chosen.logged else value
+    return value - jnp.where(low == high, low, 0) if chosen.is_positive else value

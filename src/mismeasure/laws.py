@@ -27,10 +27,6 @@ class Law(NamedTuple):
     invert_log_sf: Callable[[Array], Array]  # the quantile, for the far upper tail
     mgf: Callable[[Any], Array]  # E exp(σ·ε)
 
-    def __reduce__(self) -> str:
-        """Pickle by name, as functions are."""
-        return next(name for name, value in globals().items() if value is self)
-
 
 def log1mexp(x: Array) -> Array:
     """log(1 − eˣ) for x < 0, by Mächler's two branches."""
@@ -121,6 +117,10 @@ class Response(NamedTuple):
     lower: Numbers
     upper: Numbers = None
     entry: Numbers = None
+
+    @property
+    def is_exact(self) -> Numbers:
+        return self.lower == (self.lower if self.upper is None else self.upper)
 
 
 class Censoring(NamedTuple):

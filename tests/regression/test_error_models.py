@@ -7,7 +7,7 @@ import latent_models
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import VALIDATED, assert_same_posterior, linear_data, pose
+from helpers import VALIDATED, assert_same_posterior, encode, linear_data
 from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC, NUTS
 
@@ -100,7 +100,7 @@ def test_external_validation_rows_inform_the_error_and_nothing_else():
 
 
 def test_the_exposure_model_takes_its_own_formula():
-    assert pose("y ~ 0 + me(w, w2) + z", linear_data(), exposure="~ site").parameters(
+    assert encode("y ~ 0 + me(w, w2) + z", linear_data(), exposure="~ site").parameters(
         ["exposure"]
     ) == [f"exposure[w, {name}]" for name in ("Intercept", "site[T.b]", "site[T.c]")]
 

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROMANN, VALIDATED, linear_data, pose
+from helpers import ROMANN, VALIDATED, encode, linear_data
 from hypothesis import given
 from hypothesis import strategies as st
 from numpyro import distributions
@@ -138,11 +138,13 @@ def test_refusals(formula, data, arguments, message):
 )
 def test_coefficient_names(formula, names):
     frame = DATA.assign(**{"CT.Mean": DATA.w, "second reading": DATA.w2})
-    assert pose(formula, frame).parameters(["coefficients"]) == names
+    assert encode(formula, frame).parameters(["coefficients"]) == names
 
 
 def test_a_specific_prior_beats_its_group_and_a_number_fixes():
-    problem = pose(VALIDATED, DATA, priors={"z": 0.25, "coefficients": "Normal(0, 1)", "sigma2": 4})
+    problem = encode(
+        VALIDATED, DATA, priors={"z": 0.25, "coefficients": "Normal(0, 1)", "sigma2": 4}
+    )
     assert problem.parameters(["coefficients", "scale"]) == ["Intercept", "w"]
     assert problem.priors.limits["scale", 0].lower == [2]
 
@@ -150,7 +152,7 @@ def test_a_specific_prior_beats_its_group_and_a_number_fixes():
 def test_the_frame_that_was_passed_is_left_alone():
     frame = with_cell("z", "NA", row=70)
     before = frame.copy()
-    assert pose(VALIDATED, frame).notes == ["Dropped 1 of 250 rows for missing values in z."]
+    assert encode(VALIDATED, frame).notes == ["Dropped 1 of 250 rows for missing values in z."]
     pd.testing.assert_frame_equal(frame, before)
 
 

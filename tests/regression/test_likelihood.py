@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROMANN, VALIDATED, linear_data, pose, prepared
+from helpers import ROMANN, VALIDATED, encode, linear_data, prepared
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special, stats
@@ -52,7 +52,7 @@ def test_the_rule_that_the_audit_accepts_matches_brute_force(family, reliability
                 lambda y, eta: stats.gumbel_l.logpdf(np.log(y), eta),
             ),
         }[family]
-        problem = pose(f"y ~ me(w, sd={tau})", {"y": 1.0 * y, "w": w}, family=family)
+        problem = encode(f"y ~ me(w, sd={tau})", {"y": 1.0 * y, "w": w}, family=family)
         data, model = prepared(problem), Regression(problem.layout.structure)
         shape = [1.0] * (family == "weibull")
         probes = np.array([[-1, slope * factor, *shape, 0, 1] for factor in (0.7, 1, 1.2)])
@@ -78,7 +78,7 @@ def test_compressed_rows_give_the_multivariate_normal_likelihood():
     frame = linear_data(n=60, m=2)
     frame.loc[10:30, "w2"] = np.nan
     frame.loc[28:33, "w"] = np.nan
-    problem = pose("y ~ me(w, w2, reference=x) + z", frame)
+    problem = encode("y ~ me(w, w2, reference=x) + z", frame)
     model = Regression(problem.layout.structure)
 
     def exact(b0, slope, b2, sigma, tau, a0, a1, spread):
@@ -113,7 +113,7 @@ def test_compressed_rows_give_the_multivariate_normal_likelihood():
     ],
 )
 def test_the_jacobian_of_the_coordinates(formula, arguments):
-    problem = pose(formula, linear_data(), **arguments)
+    problem = encode(formula, linear_data(), **arguments)
     data, model = prepared(problem), Regression(problem.layout.structure)
 
     @jax.jit
@@ -135,7 +135,7 @@ def test_the_jacobian_of_the_coordinates(formula, arguments):
 )
 def test_a_prior_is_a_density_on_the_quantity_that_its_key_names(text, twin):
     priors = {"sigma2": text, "exp(z)": "Exponential(4)", "Intercept": "flat"}
-    problem = pose("y ~ z", linear_data(), priors=priors)
+    problem = encode("y ~ z", linear_data(), priors=priors)
     data = prepared(problem)
     model = Regression(problem.layout.structure)
     constants = []
@@ -154,7 +154,7 @@ def test_an_external_non_detect_adds_its_probability_and_nothing_else():
     both = pd.concat([main, pd.DataFrame({"w": [-1.0], "x": [-0.7]})], ignore_index=True)
     vector, totals = np.array([0.1, 0.5, 0.2, 1.0, 0.4, 0.0, 0.7, 0.6]), []
     for frame in (main, both):
-        problem = pose("y ~ me(w, reference=x, lod=-1) + z", frame)
+        problem = encode("y ~ me(w, reference=x, lod=-1) + z", frame)
         data, model = prepared(problem), Regression(problem.layout.structure)
         log_likelihood = jax.jit(Regression.log_likelihood, static_argnums=0)
         totals.append(log_likelihood(model, model.unpack(vector, data), data))

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import pyreadstat
 import pytest
-from helpers import pose
+from helpers import encode
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -123,7 +123,7 @@ FORMS = {
 
 
 def as_regression(data):
-    problem = pose("sick ~ me(w, reference=x) + z + region", data)
+    problem = encode("sick ~ me(w, reference=x) + z + region", data)
     return problem.parameters(), problem.whole
 
 
@@ -161,7 +161,7 @@ def test_one_stata_label_among_numbers_makes_no_factor(tmp_path):
     ages = CLEAN.assign(age=[*range(30, 65), 99])
     ages.to_stata(tmp_path / "data.dta", version=118, value_labels={"age": {99: "Refused"}})
     with pytest.raises(mm.InputError, match="'Refused' in row 36"):
-        pose("w ~ age", tmp_path / "data.dta")
+        encode("w ~ age", tmp_path / "data.dta")
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_one_stata_label_among_numbers_makes_no_factor(tmp_path):
 def test_a_file_that_is_not_what_its_ending_says_is_named(suffix, content, tmp_path):
     (tmp_path / f"data.{suffix}").write_bytes(content)
     with pytest.raises(mm.InputError, match=f"Cannot read .*data.{suffix}"):
-        pose("y ~ dose", tmp_path / f"data.{suffix}")
+        encode("y ~ dose", tmp_path / f"data.{suffix}")
 
 
 @pytest.mark.parametrize(
@@ -200,7 +200,7 @@ def test_a_file_that_is_not_what_its_ending_says_is_named(suffix, content, tmp_p
 def test_ambiguous_files_are_refused(content, message, tmp_path):
     (tmp_path / "data.csv").write_text(content)
     with pytest.raises(mm.InputError, match=message):
-        pose("y ~ dose", tmp_path / "data.csv")
+        encode("y ~ dose", tmp_path / "data.csv")
 
 
 def test_an_unused_column_may_show_the_decimal_mark(tmp_path):
@@ -220,7 +220,7 @@ def test_a_very_wide_file_is_read(tmp_path):
 def test_a_workbooks_error_is_not_an_empty_cell(tmp_path):
     pd.DataFrame({"y": [1, 2, 4], "dose": [1, "#DIV/0!", 3]}).to_excel(tmp_path / "data.xlsx")
     with pytest.raises(mm.InputError, match="'#DIV/0!' in row 3"):
-        pose("y ~ dose", tmp_path / "data.xlsx")
+        encode("y ~ dose", tmp_path / "data.xlsx")
 
 
 def ods_with_an_error():
@@ -338,12 +338,12 @@ def test_too_many_columns_are_refused_before_they_are_built(monkeypatch):
     number = np.arange(2000)
     frame = {"y": np.sin(number), "a": number % 150, "b": [f"b{k % 149}" for k in number]}
     with pytest.raises(mm.InputError, match="at least 22,350 columns"):
-        pose("y ~ C(a) * b", frame)
+        encode("y ~ C(a) * b", frame)
 
 
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(mm.InputError, match=r"absent\.csv"):
-        pose("y ~ dose", tmp_path / "absent.csv")
+        encode("y ~ dose", tmp_path / "absent.csv")
 
 
 def test_labels_stay_as_they_were_written(tmp_path):

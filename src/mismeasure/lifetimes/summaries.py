@@ -8,15 +8,14 @@ import pandas as pd
 
 from mismeasure.errors import InputError, warn_of
 from mismeasure.formulas.encoding import read_covariates
-from mismeasure.lifetimes import nonparametric
-from mismeasure.regression.formula.parser import parse_formula
-from mismeasure.regression.formula.problem import describe_dropped
-from mismeasure.regression.formula.responses import (
-    choose_family,
-    read_response,
+from mismeasure.formulas.responses import (
+    describe_dropped,
+    read_bounds,
     says_nothing,
     tie_across_rows,
 )
+from mismeasure.formulas.terms import columns_of, rewrite, split_formula
+from mismeasure.lifetimes import nonparametric
 from mismeasure.tables.table import MOST_LEVELS, Table
 
 if TYPE_CHECKING:
@@ -32,31 +31,29 @@ class _Times(NamedTuple):
 
 
 def _read_times(text: str, data: Any) -> _Times:
-    formula = parse_formula(text)
-    plain = all(
-        each.column or each.source == f"C({each.columns[0]})" for each in formula.factors.values()
-    )
-    if formula.outcome.kind != "Surv" or formula.latent_names or formula.offsets or not plain:
+    left, right = split_formula(text)
+    factors = rewrite(right)[1].values()
+    plain = all(each.column or each.source in map("C({})".format, each.columns) for each in factors)
+    if left.kind != "Surv" or not plain:
         raise InputError(
             f"{text!r} must be 'Surv(time, event) ~ 1', or have columns of groups for the 1."
         )
-    table = Table(data, formula.columns)
-    response: Any = read_response(
-        formula.outcome, table, choose_family(formula.outcome, table, "gaussian", "time")
-    )
+    covariates = columns_of(factors)
+    table = Table(data, [*left.columns, *covariates])
+    response = read_bounds(left, table)
     table.reject(
         response.lower < 0,
         lambda row: f"the time is {response.lower[row]:g}. It cannot be negative.",
     )
-    groups = read_covariates(table, formula.covariates, formula.factors.values())
+    groups = read_covariates(table, covariates, factors)
     missing = np.isnan(response.lower) | groups.isna().any(axis=1).to_numpy(bool)
     empty = says_nothing(response)
-    warn_of(describe_dropped(missing, " or ".join(formula.columns), empty, False), depth=4)
+    warn_of(describe_dropped(missing, " or ".join(table.columns), empty), depth=4)
     used = ~missing & ~empty
     if not used.any():
         raise InputError("No row is complete.")
     group, labels = np.zeros(used.sum(), int), ["all"]
-    if formula.covariates:
+    if covariates:
         group, levels = pd.MultiIndex.from_frame(groups[used]).factorize(sort=True)
         labels = [
             ", ".join(f"{v:g}" if isinstance(v, float) else str(v) for v in level)

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 
 from mismeasure.engine.base import Status
+from mismeasure.engine.diagnostics import STATISTICS
+from mismeasure.errors import InputError
 
 Replicates = Mapping[str, np.ndarray]  # a simulator's arrays, with data sets on the first axis
 
@@ -78,6 +80,12 @@ class Estimates:
         columns |= zip(self.statistics, self.summary[self.reported].T, strict=True)
         columns |= {"status": self.status[dataset], "widened": self.widened[dataset]}
         return pd.DataFrame(columns)
+
+
+def group_column(by: object) -> str:
+    if not isinstance(by, str) or by in ("parameter", "status", "widened", *STATISTICS):
+        raise InputError(f"by={by!r} must name a column, and not one that the result also has.")
+    return by
 
 
 class Analysis(Protocol):

@@ -2,31 +2,43 @@
 
 import dataclasses
 import enum
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpyro.distributions import Distribution
 
 from mismeasure.laws import Numbers
 
 
 class Slot(NamedTuple):
-    """A vector of parameters that share a role, for the `me` term with this index."""
+    """A vector of parameters that share a role, for the term with this index."""
 
     role: str
-    term: int = 0
+    term: int = -1  # the outcome's come first
 
 
-Values = dict[tuple[str, int], Array]  # by slot, in the user's units
+Values = dict[Slot, Array]  # in the user's units
+REAL, POSITIVE, UNIT = (-np.inf, np.inf), (0.0, np.inf), (0.0, 1.0)
+
+
+class Parameters(NamedTuple):
+    """What a part declares of one slot."""
+
+    names: Sequence[str]
+    domain: tuple[float, float] = REAL
+    group: Literal["coefficients", "variances"] | None = None  # the key that covers it in `priors`
+    takes_prior: bool = True
 
 
 def static_field(**arguments: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **arguments)
 
 
-class Kind(enum.Enum):
+class Support(enum.Enum):
     """The values that a parameter may take."""
 
     REAL = enum.auto()
@@ -43,23 +55,28 @@ class Limits:
 
     lower: Numbers
     upper: Numbers
-    kinds: tuple[Kind, ...] = static_field()
+    kinds: tuple[Support, ...] = static_field()
 
     @classmethod
     def between(cls, lower: Any, upper: Any) -> "Limits":
-        by_ends = {(0, 0): Kind.REAL, (1, 0): Kind.ABOVE, (0, 1): Kind.BELOW, (1, 1): Kind.BETWEEN}
+        by_ends = {
+            (0, 0): Support.REAL,
+            (1, 0): Support.ABOVE,
+            (0, 1): Support.BELOW,
+            (1, 1): Support.BETWEEN,
+        }
         kinds = tuple(
-            Kind.FIXED if low == high else by_ends[int(low > -np.inf), int(high < np.inf)]
+            Support.FIXED if low == high else by_ends[int(low > -np.inf), int(high < np.inf)]
             for low, high in zip(lower, upper, strict=True)
         )
         return cls(lower, upper, kinds)
 
-    def are(self, *kinds: Kind) -> np.ndarray:
+    def are(self, *kinds: Support) -> np.ndarray:
         return np.array([kind in kinds for kind in self.kinds])
 
     @property
     def free(self) -> np.ndarray:
-        return np.flatnonzero(~self.are(Kind.FIXED))
+        return np.flatnonzero(~self.are(Support.FIXED))
 
 
 class Whitening(NamedTuple):
@@ -70,39 +87,57 @@ class Whitening(NamedTuple):
     projection: Array  # of each column of the design on the unrestricted error-free ones
 
 
-class Anchor(NamedTuple):
+class DefaultPrior(NamedTuple):
+    """`family(*arguments)` on each of a slot's parameters, or on each row of `centring` @ slot."""
+
+    family: Callable[..., Distribution]
+    arguments: tuple[Array | float, ...]
+    centring: Array | None = None
+
+
+class Start(NamedTuple):
     """Where a slot's coordinates are zero, and the change in each parameter that counts as 1."""
 
-    start: Array
+    value: Array
     unit: Array
     whitening: Whitening | None = None
+    prior: DefaultPrior | None = None  # None is uniform
+
+    @classmethod
+    def positive(cls, value: Array, prior: DefaultPrior) -> "Start":
+        return cls(jnp.atleast_1d(value), jnp.atleast_1d(value), prior=prior)
 
 
-def restrict(raw: Array, limits: Limits, anchor: Anchor) -> tuple[Array, Array]:
+Starts = dict[Slot, Start]
+
+
+def constrain(raw: Array, limits: Limits, origin: Start) -> tuple[Array, Array]:
     """Parameters that have limits, with zeros for those that have none."""
     value, log_jacobian = jnp.zeros_like(raw), jnp.zeros(())
-    for kind in sorted(set(limits.kinds) - {Kind.REAL}, key=lambda kind: kind.value):
+    for kind in sorted(set(limits.kinds) - {Support.REAL}, key=lambda kind: kind.value):
         chosen = limits.are(kind)
         # Parameters of another kind get harmless ends, or their NaN would reach the gradient.
-        lower = jnp.where(chosen, limits.lower, anchor.start - anchor.unit)
-        upper = jnp.where(chosen, limits.upper, anchor.start + anchor.unit)
-        own, change = _within(kind, raw, lower, upper, anchor)
+        lower = jnp.where(chosen, limits.lower, origin.value - origin.unit)
+        upper = jnp.where(chosen, limits.upper, origin.value + origin.unit)
+        own, change = _within(kind, raw, lower, upper, origin)
         value = jnp.where(chosen, own, value)
         log_jacobian += jnp.sum(jnp.where(chosen, change, 0))
     return value, log_jacobian
 
 
-def _within(kind: Kind, raw: Array, lower: Array, upper: Array, anchor: Anchor) -> tuple[Any, Any]:
-    if kind is Kind.FIXED:
+def _within(
+    kind: Support, raw: Array, lower: Array, upper: Array, origin: Start
+) -> tuple[Any, Any]:
+    if kind is Support.FIXED:
         return lower, 0.0
-    margin = jnp.minimum(anchor.unit, upper - lower) / 4
-    start = jnp.clip(anchor.start, lower + margin, upper - margin)
-    if kind is Kind.BETWEEN:
+    margin = jnp.minimum(origin.unit, upper - lower) / 4
+    start = jnp.clip(origin.value, lower + margin, upper - margin)
+    if kind is Support.BETWEEN:
         below, above = start - lower, upper - start
-        stretch = jnp.minimum(1, anchor.unit * (1 / below + 1 / above))
+        stretch = jnp.minimum(1, origin.unit * (1 / below + 1 / above))
         log_odds = jnp.log(below / above) + stretch * raw
         value = lower + (upper - lower) * jax.nn.sigmoid(log_odds)
         return value, log_odds - 2 * jax.nn.softplus(log_odds)
-    end = lower if kind is Kind.ABOVE else upper
-    growth = jnp.minimum(1, anchor.unit / jnp.abs(start - end)) * raw
+    end = lower if kind is Support.ABOVE else upper
+    growth = jnp.minimum(1, origin.unit / jnp.abs(start - end)) * raw
     return end + (start - end) * jnp.exp(growth), growth

@@ -1,6 +1,7 @@
 """Priors as data, so that changing their numbers compiles nothing."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import jax
@@ -9,7 +10,8 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution, Gamma, InverseGamma
 
-from mismeasure.posterior.parameters import Limits, Slot, Values, static_field
+from mismeasure.laws import Numbers
+from mismeasure.posterior.parameters import Limits, Slot, Starts, Support, Values, static_field
 
 Quantity = Literal["itself", "square", "exp"]
 
@@ -67,26 +69,25 @@ class Prior(HoldsDistribution):
     # Default priors put an intercept at the covariates' means: the quantity is centring @ slot.
     centring: Array | None = None
 
-    def log_density(
-        self, values: Values, per_location: Array | float = 1.0, normalised: bool = False
-    ) -> Array:
-        """On the parameters themselves, so with the Jacobian of the quantity.
+    def log_density(self, values: Values, per_location: Array | float = 1.0) -> Array:
+        """Up to a constant, on the parameters themselves: so with the Jacobian of the quantity.
 
         Default priors on coefficients describe the location, whatever the scale of η.
         """
-        vector, log_jacobian = values[self.slot], jnp.zeros(())
+        vector = values[self.slot]
         if self.centring is not None:
-            value = self.centring @ vector / per_location
-            log_jacobian = -jnp.log(jnp.abs(per_location))
-        else:
-            value = vector if len(self.indices) == len(vector) else vector[np.array(self.indices)]
-        if self.quantity == "square":
-            value, log_jacobian = value**2, jnp.log(2 * value)
-        elif self.quantity == "exp":
-            value, log_jacobian = jnp.exp(value), value
-        if normalised and self.distribution is not None:
-            return jnp.sum(self.distribution.log_prob(value) + log_jacobian)
-        return jnp.sum(log_kernel(self.distribution, value) + log_jacobian)
+            logs = log_kernel(self.distribution, self.centring @ vector / per_location)
+            return jnp.sum(logs - jnp.log(jnp.abs(per_location)))
+        own = vector if len(self.indices) == len(vector) else vector[np.array(self.indices)]
+        quantity, log_jacobian = transformed(self.quantity, own)
+        return jnp.sum(log_kernel(self.distribution, quantity) + log_jacobian)
+
+
+def transformed(quantity: Quantity, value: Numbers) -> tuple[Array, Array | float]:
+    """The quantity that a prior is on, and the log of its derivative."""
+    if quantity == "square":
+        return value**2, jnp.log(2 * value)
+    return (jnp.exp(value), value) if quantity == "exp" else (value, 0.0)
 
 
 def log_kernel(distribution: Any, value: Array) -> Array:
@@ -107,7 +108,42 @@ class Priors:
     limits: dict[Slot, Limits]
     densities: tuple[Prior, ...] = ()
 
-    def undecided(self, slot: Slot) -> tuple[int, ...]:
-        """The slot's parameters that have neither a density nor a fixed value."""
-        given = {i for prior in self.densities if prior.slot == slot for i in prior.indices}
-        return tuple(int(i) for i in self.limits[slot].free if i not in given)
+    def on(self, slot: Slot, index: int) -> Prior | None:
+        return next((p for p in self.densities if p.slot == slot and index in p.indices), None)
+
+    def is_stated(self, slot: Slot, index: int) -> bool:
+        """Whether a number or a proper prior gives this parameter."""
+        prior = self.on(slot, index)
+        is_fixed = self.limits[slot].kinds[index] is Support.FIXED
+        return is_fixed or (prior is not None and prior.distribution is not None)
+
+    def with_defaults(self, starts: Starts) -> "Priors":
+        """A default prior for each parameter that has neither a density nor a fixed value."""
+        densities = list(self.densities)
+        for slot, start in starts.items():
+            index = np.array([i for i in self.limits[slot].free if not self.on(slot, int(i))])
+            if start.prior and index.size:
+                family, arguments, centring = start.prior
+                own = family(*(jnp.broadcast_to(a, start.value.shape)[index] for a in arguments))
+                centring = None if centring is None else centring[index]
+                densities.append(Prior(slot, tuple(map(int, index)), own, centring=centring))
+        return dataclasses.replace(self, densities=tuple(densities))
+
+    def pack(self, slots: Iterable[Slot], values: Values) -> Array:
+        """These slots' free parameters as one vector."""
+        free = {slot: self.limits[slot].free for slot in slots}
+        return jnp.concatenate(
+            [values[s] if len(own) == len(values[s]) else values[s][own] for s, own in free.items()]
+        )
+
+    def unpack(self, slots: Iterable[Slot], vector: Array, fixed: bool = True) -> Values:
+        """The inverse of `pack`, with `fixed` values filled in, or zeros."""
+        values, first = {}, 0
+        for slot in slots:
+            limits = self.limits[slot]
+            values[slot] = vector[first : first + len(limits.free)]
+            first += len(limits.free)
+            if len(limits.free) < len(limits.kinds):
+                placed = np.eye(len(limits.kinds))[:, limits.free] @ values[slot]
+                values[slot] = jnp.where(limits.are(Support.FIXED) & fixed, limits.lower, placed)
+        return values

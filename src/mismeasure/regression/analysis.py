@@ -1,37 +1,35 @@
 """One analysis: a formula and how to fit it, checked once and run on any number of tables."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
-from mismeasure.engine.batching import keys_for
+import jax
+import numpy as np
+
+from mismeasure.engine.batching import concatenate, keys_for, take
 from mismeasure.engine.compiling import ONE_AT_A_TIME
 from mismeasure.errors import InputError
 from mismeasure.posterior import settings
 from mismeasure.posterior.analysis import Analysis, Estimates, Replicates
-from mismeasure.posterior.prior_text import as_mapping
-from mismeasure.regression.estimators.base import Method, Settings
-from mismeasure.regression.estimators.bayes import BAYES, SAMPLERS
-from mismeasure.regression.estimators.calibration import CALIBRATION
-from mismeasure.regression.estimators.maximum_likelihood import ML
-from mismeasure.regression.estimators.naive import NAIVE
-from mismeasure.regression.estimators.simex import SIMEX, SimexOptions
+from mismeasure.posterior.prior_text import as_mapping, read_prior
+from mismeasure.regression.estimators import METHODS
+from mismeasure.regression.estimators.base import Estimate, Estimator
+from mismeasure.regression.estimators.bayes import SAMPLERS
+from mismeasure.regression.formula.encoded import Encoded, encode
 from mismeasure.regression.formula.events import eventless_groups
+from mismeasure.regression.formula.padding import Batch
 from mismeasure.regression.formula.parser import Formula, parse_formula
-from mismeasure.regression.formula.priors import only_fixed
-from mismeasure.regression.formula.problem import Problem, build_problem
+from mismeasure.regression.formula.priors import GivenPriors, only_fixed
 from mismeasure.tables.table import Table, replicates_table
-
-METHODS = {"naive": NAIVE, "calibration": CALIBRATION, "simex": SIMEX, "ml": ML, "bayes": BAYES}
 
 
 @dataclasses.dataclass(frozen=True)
 class RegressionAnalysis(Analysis):
     formula: Formula
     family: str | None
-    method_name: str
-    priors: Any
     effects: str
-    settings: Settings
+    priors: GivenPriors
+    estimator: Estimator
 
     @classmethod
     def of(
@@ -41,73 +39,94 @@ class RegressionAnalysis(Analysis):
         family: str | None = None,
         method: str = "bayes",
         sampler: str = "auto",
-        priors: Any = None,
+        priors: Mapping[str, object] | None = None,
         effects: str = "time",
         exposure: str | None = None,
-        options: Any = None,
+        options: object = None,
         ess: int = 1000,
         draws: int | None = None,
         warmup: int | None = None,
         chains: int | None = None,
         alone: bool = False,
     ) -> "RegressionAnalysis":
-        parsed = parse_formula(formula, exposure)
-        settings.one_of("method", method, METHODS)
-        settings.one_of("sampler", sampler, SAMPLERS)
-        if method == "simex":
-            options = settings.as_record(options, SimexOptions)
-        elif options:
-            raise InputError(f"method={method!r} takes no options. They are for method='simex'.")
-        if method in ("simex", "calibration") and not parsed.latent_names:
-            raise InputError(f"method={method!r} corrects an me() or mc() term, and there is none.")
-        run = settings.make_run(ess, draws, warmup, chains, alone=alone)
-        return cls(
-            parsed, family, method, as_mapping(priors), effects, Settings(sampler, run, options)
+        estimator = METHODS[settings.one_of("method", method, METHODS)](
+            settings.make_run(ess, draws, warmup, chains, alone=alone),
+            settings.one_of("sampler", sampler, SAMPLERS),
         )
-
-    @property
-    def method(self) -> Method:
-        return METHODS[self.method_name]
+        return cls(
+            parse_formula(formula, exposure),
+            family,
+            settings.one_of("effects", effects, ("time", "hazard")),
+            {key: read_prior(key, value) for key, value in as_mapping(priors).items()},
+            estimator.with_options(options),
+        )
 
     @property
     def columns(self) -> list[str]:
         return self.formula.columns
 
-    def keeping_draws(self) -> "RegressionAnalysis":
-        run = dataclasses.replace(self.settings.run, keep_draws=True)
-        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, run=run))
+    def by(self, method: str, options: object = None) -> "RegressionAnalysis":
+        """The same model by another method, with only the priors that it uses."""
+        estimator = METHODS[method](self.estimator.run, self.estimator.sampler)
+        priors = self.priors if estimator.uses_priors else only_fixed(self.priors)
+        return dataclasses.replace(self, estimator=estimator.with_options(options), priors=priors)
+
+    def encode(self, table: Table) -> Encoded:
+        with ONE_AT_A_TIME:
+            return encode(
+                self.formula, table, self.family, self.effects, self.priors, self.estimator
+            )
+
+    def notes(self, encoded: Encoded) -> list[str]:
+        """What the user should know was left out."""
+        notes = encoded.notes + eventless_groups(encoded, self.estimator.uses_priors)
+        unused = ", ".join(sorted(self.priors.keys() - only_fixed(self.priors).keys()))
+        if unused and not self.estimator.uses_priors:
+            notes.append(f"method={self.estimator.name!r} does not use the priors on {unused}.")
+        return notes
 
     def fit_replicates(
         self, data: Replicates, replicates: range, seed: str, keep_draws: bool = False
     ) -> Estimates:
-        with ONE_AT_A_TIME:
-            problem = self.pose(replicates_table(data, replicates, self.columns))
-        return (self.keeping_draws() if keep_draws else self).solve(problem, seed)[0]
+        run = dataclasses.replace(self.estimator.run, keep_draws=keep_draws)
+        own = dataclasses.replace(self, estimator=dataclasses.replace(self.estimator, run=run))
+        # Terms that learn from the data, as knots do, learn from each replicate by itself.
+        step = 1 if self.formula.learns else len(replicates)
+        pieces = (slice(first, first + step) for first in range(0, len(replicates), step))
+        tables = (replicates_table(take(data, s), replicates[s], self.columns) for s in pieces)
+        return own.solve(list(map(own.encode, tables)), seed)[0]
 
-    def pose(self, table: Table) -> Problem:
-        return build_problem(
-            self.formula, table, self.family, self.effects, self.priors, self.method_name
-        )
+    def solve(
+        self, tables: Sequence[Encoded], seed: int | str
+    ) -> tuple[Estimates, Estimate | None]:
+        """Every group of each table in turn, and the last batch's estimates whole."""
+        firsts = np.cumsum([0, *(len(each.table.labels) for each in tables)])
+        keys = keys_for(seed, [label for each in tables for label in each.table.labels])
+        faults = {
+            first + group: fault
+            for first, each in zip(firsts, tables, strict=False)
+            for group, fault in each.table.faults.items()
+        }
+        statistics, found = self.estimator.statistics, None
+        estimates = Estimates.blank(len(keys), self._parameters(tables[0]), statistics, faults)
+        for encoded, (groups, datasets) in _merged(tables, firsts):
+            found = self.estimator.estimate(encoded.structure, datasets, keys[groups])
+            draws = None if found.posterior is None else found.posterior.draws
+            estimates.record(groups, self._parameters(encoded), found.summary, found.status, draws)
+        return estimates, found
 
-    def notes(self, problem: Problem) -> list[str]:
-        """What the user should know was left out."""
-        notes = problem.notes + eventless_groups(problem, self.method is BAYES)
-        unused = ", ".join(sorted(self.priors.keys() - only_fixed(self.priors).keys()))
-        if unused and self.method is not BAYES:
-            notes.append(f"method={self.method_name!r} does not use the priors on {unused}.")
-        return notes
+    def _parameters(self, encoded: Encoded) -> list[str]:
+        if names := encoded.parameters(self.estimator.slots(encoded.structure)):
+            return names
+        raise InputError("`priors` fixes every parameter, so there is nothing to estimate.")
 
-    def solve(self, problem: Problem, seed: Any) -> tuple[Estimates, Any]:
-        table, parameters = problem.table, problem.parameters(self.method.roles)
-        if not parameters:
-            raise InputError("`priors` fixes every parameter, so there is nothing to estimate.")
-        keys = keys_for(seed, table.labels)
-        estimates = Estimates.blank(len(keys), parameters, self.method.statistics, table.faults)
-        details = None
-        for groups, sample in problem.batches:
-            found = self.method.estimate(
-                problem.layout.structure, sample, keys[groups], self.settings
-            )
-            estimates.record(groups, parameters, found.summary, found.status, found.draws)
-            details = found.details
-        return estimates, details
+
+def _merged(tables: Sequence[Encoded], firsts: np.ndarray) -> Iterator[tuple[Encoded, Batch]]:
+    """The tables' batches, with their groups numbered in turn, and joined where they are alike."""
+    alike: dict[object, tuple[Encoded, list[Batch]]] = {}
+    for first, encoded in zip(firsts, tables, strict=False):
+        for groups, datasets in encoded.batches:
+            leaves, form = jax.tree.flatten(datasets)
+            key = encoded.structure, *encoded.parameters(), form, *(x.shape[1:] for x in leaves)
+            alike.setdefault(key, (encoded, []))[1].append(Batch(first + groups, datasets))
+    return ((encoded, concatenate(batches)) for encoded, batches in alike.values())

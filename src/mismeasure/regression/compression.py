@@ -11,7 +11,7 @@ from jax import Array
 
 from mismeasure.engine import linalg
 from mismeasure.laws import Response
-from mismeasure.regression.structure import Readings, Rows
+from mismeasure.regression.dataset import Readings, Rows
 
 
 def compress(rows: Rows, pattern: Array) -> Rows:

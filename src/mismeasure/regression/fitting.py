@@ -1,17 +1,19 @@
 """Fit a regression to one data set, to many, or by every method."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
+from mismeasure.engine.batching import take
 from mismeasure.errors import InputError, warn_of
-from mismeasure.posterior.settings import checked_seed, one_of
+from mismeasure.posterior.analysis import group_column
+from mismeasure.posterior.settings import as_record, checked_seed, one_of
 from mismeasure.posterior.tables import warn_of_failures
-from mismeasure.regression.analysis import METHODS, RegressionAnalysis
+from mismeasure.regression.analysis import RegressionAnalysis
+from mismeasure.regression.estimators import METHODS
 from mismeasure.regression.estimators.simex import SimexOptions
-from mismeasure.regression.formula.priors import only_fixed
 from mismeasure.regression.results.comparison import Comparison
 from mismeasure.regression.results.fit import RegressionFit
 from mismeasure.tables.table import Table
@@ -19,7 +21,7 @@ from mismeasure.tables.table import Table
 
 def fit(
     formula: str,
-    data: Any,
+    data: object,
     *,
     family: str | None = None,
     method: str = "bayes",
@@ -79,57 +81,42 @@ def fit(
 
 
 def _fit_table(analysis: RegressionAnalysis, table: Table, seed: int) -> RegressionFit:
-    problem = analysis.pose(table)
-    outcome, details = analysis.solve(problem, seed)
-
-    return RegressionFit(
-        problem,
-        analysis.method_name,
-        analysis.method.title,
-        pd.DataFrame(outcome.summary[0], outcome.parameters, list(outcome.statistics)),
-        outcome.status[0],
-        details,
-        analysis.notes(problem),
-        functools.partial(_refit, analysis, table, seed),
-    )
+    encoded = analysis.encode(table)
+    estimates, whole = analysis.solve([encoded], seed)
+    assert whole is not None
+    refit = functools.partial(_refit, analysis, table, seed)
+    notes = analysis.notes(encoded)
+    return RegressionFit(encoded, analysis.estimator, estimates, take(whole, 0), notes, refit)
 
 
 def _refit(analysis: RegressionAnalysis, table: Table, seed: int, method: str) -> RegressionFit:
-    other = RegressionAnalysis.of(
-        analysis.formula.text,
-        method=method,
-        family=analysis.family,
-        effects=analysis.effects,
-        priors=only_fixed(analysis.priors),
-        alone=True,
-    )
-    return _fit_table(other, table, seed)
+    return _fit_table(analysis.by(method), table, seed)
 
 
-def fit_many(formula: str, data: Any, *, by: str, seed: int = 0, **arguments: Any) -> pd.DataFrame:
+def fit_many(
+    formula: str, data: object, *, by: str, seed: int = 0, **arguments: Any
+) -> pd.DataFrame:
     """Fit every group of column `by` in one batched computation. The arguments are `fit`'s.
 
     Returns the summaries stacked, with `by`, `parameter` and `status` added. A group that cannot
     be fitted, or does not converge, has the cause as its status and leaves the others untouched.
     """
     analysis = RegressionAnalysis.of(formula, **arguments, alone=False)
-    if not isinstance(by, str) or by in (
-        "parameter",
-        "status",
-        "widened",
-        *analysis.method.statistics,
-    ):
-        raise InputError(f"by={by!r} must name a column, and not one that the result also has.")
-    table = Table(data, analysis.columns, by)
-    problem = analysis.pose(table)
-    warn_of(analysis.notes(problem))
-    outcome, _ = analysis.solve(problem, checked_seed(seed))
-    warn_of_failures(outcome.status)
-    return outcome.stacked(by, table.labels)
+    table = Table(data, analysis.columns, group_column(by))
+    encoded = analysis.encode(table)
+    warn_of(analysis.notes(encoded))
+    estimates, _ = analysis.solve([encoded], checked_seed(seed))
+    warn_of_failures(estimates.status)
+    return estimates.stacked(by, table.labels)
 
 
 def compare(
-    formula: str, data: Any, *, methods: Any = None, seed: int = 0, **arguments: Any
+    formula: str,
+    data: object,
+    *,
+    methods: Sequence[str] | None = None,
+    seed: int = 0,
+    **arguments: Any,
 ) -> Comparison:
     """Fit by every method that applies, and put the results in one table.
 
@@ -137,19 +124,15 @@ def compare(
     each method and parameter, and `.plot()` draws it. `.attrs["skipped"]` says why any method does
     not apply.
     """
-    options, priors = arguments.pop("options", None), arguments.pop("priors", None)
+    options = as_record(arguments.pop("options", None), SimexOptions)
     if "method" in arguments:
         raise InputError("compare runs several methods. Choose them with methods=[...].")
-    columns = RegressionAnalysis.of(formula, priors=priors, **arguments).columns
-    table, fits, skipped = Table(data, columns), {}, {}
-    if options is not None:
-        options = RegressionAnalysis.of(formula, method="simex", options=options).settings.options
+    analysis = RegressionAnalysis.of(formula, **arguments, alone=True)
+    table, fits, skipped = Table(data, analysis.columns), {}, {}
     for method in [one_of("method", each, METHODS) for each in methods or METHODS]:
-        own: dict[str, Any] = {"priors": priors if method == "bayes" else only_fixed(priors)}
-        own |= {"options": options} if method == "simex" else {}
         try:
-            analysis = RegressionAnalysis.of(formula, method=method, **own, **arguments, alone=True)
-            fits[method] = _fit_table(analysis, table, checked_seed(seed))
+            own = analysis.by(method, options if method == "simex" else None)
+            fits[method] = _fit_table(own, table, checked_seed(seed))
         except InputError as refusal:
             if methods or method == "bayes":  # Bayes serves every model, so the input is at fault
                 raise

@@ -16,28 +16,33 @@ from numpyro import distributions
 
 from mismeasure.engine import linalg
 from mismeasure.engine.base import BLOCK_LENGTH, Block, Sampler, Status
+from mismeasure.engine.batching import take
 from mismeasure.engine.mode import Mode
-from mismeasure.posterior.parameters import Kind, Slot, Values
+from mismeasure.posterior.parameters import Slot, Support, Values
 from mismeasure.posterior.priors import Priors
-from mismeasure.regression import coordinates, likelihood
+from mismeasure.regression import likelihood
+from mismeasure.regression.dataset import combine
 from mismeasure.regression.model import Regression
-from mismeasure.regression.outcomes.families import Binomial
-from mismeasure.regression.preparation import Data
-from mismeasure.regression.structure import COEFFICIENTS, SCALE, Structure, combine, design_at
+from mismeasure.regression.outcomes.location_scale import SIGMA
+from mismeasure.regression.parts import COEFFICIENTS, Gaussian
+from mismeasure.regression.preparation import Prepared
+from mismeasure.regression.structure import Structure
 
-EXPOSURE, EXPOSURE_SD, ERROR_SD = Slot("exposure"), Slot("exposure_sd"), Slot("error_sd")
+EXPOSURE, EXPOSURE_SD, ERROR_SD = (
+    Slot(role, 0) for role in ("exposure", "exposure_sd", "error_sd")
+)
 
 
 def obstacle(structure: Structure, priors: Priors, compressed: bool) -> str | None:
     """What keeps Gibbs from serving a model, if anything."""
-    if not (structure.family.is_linear or isinstance(structure.family, Binomial)):
+    if not (structure.outcome.is_linear or structure.outcome.is_binary):
         return "an outcome that is not plain gaussian or binomial"
-    if len(structure.terms) > 1 or not structure.is_additive:
+    if len(structure.measurements) > 1 or not structure.is_additive:
         return "anything beyond one me() term with classical error and its own slope"
-    if structure.family.is_linear and not compressed:
+    if structure.outcome.is_linear and not compressed:
         return "a linear outcome whose error SD differs from row to row"
     if any(
-        priors.limits[slot].are(Kind.FIXED).any()
+        priors.limits[slot].are(Support.FIXED).any()
         for slot in {COEFFICIENTS, EXPOSURE} & {*priors.limits}
     ):
         return "a fixed coefficient"
@@ -51,7 +56,7 @@ class LatentRegression(Regression):
     def refined(self) -> None:
         return None
 
-    def audit(self, reported: Array, data: Data) -> Array:
+    def audit(self, reported: Array, data: Prepared) -> Array:
         runaway = jax.vmap(lambda row: self._has_run_away(self.unpack(row, data), data))(reported)
         return jnp.where(runaway.any(), Status.RUNAWAY, Status.OK)
 
@@ -79,29 +84,35 @@ class Noise(NamedTuple):
 
 
 def start(
-    model: Regression, chains: int, data: Data, mode: Mode, key: Array, _: Array, thinning: Array
+    model: Regression,
+    chains: int,
+    data: Prepared,
+    mode: Mode,
+    key: Array,
+    _: Array,
+    thinning: Array,
 ) -> State:
     structure = model.structure
 
     def chain_at(position: Array) -> Chain:
         values, _ = model.locate(position, data)
-        belief, _ = likelihood.believe(structure, values, data.rows)
-        return Chain(values, belief.mean[0] if structure.terms else data.rows.response.lower)
+        means = _given_readings(structure, values, data).mean
+        return Chain(values, means[0] if means else data.rows.response.lower)
 
     key, scattering = jax.random.split(key)
     scatter = jax.random.normal(scattering, (chains, len(mode.position))) @ mode.root.T
     step = jnp.zeros(())
-    if not structure.family.is_linear:
+    if not structure.outcome.is_linear:
         # The ML covariance of the coefficients given the true values, scaled as Roberts et al. do.
         values, latent = chain_at(mode.position)
-        design = design_at(structure, data.rows, [latent])
+        design = structure.design(data.rows, [latent])
         chance = jax.nn.sigmoid(_predictor(structure, values, data, latent))
         root = linalg.triangle((design * jnp.sqrt(data.rows.used * chance * (1 - chance))).T)
         step = 2.4 / len(root) ** 0.5 * linalg.invert_triangle(root)
     return State(key, jax.vmap(chain_at)(mode.position + jnp.clip(scatter, -2, 2)), step, thinning)
 
 
-def advance(model: Regression, data: Data, state: State) -> tuple[State, Block]:
+def advance(model: Regression, data: Prepared, state: State) -> tuple[State, Block]:
     sweeper = _Sweeper(model, data, state.step)
 
     def run_chain(key: Array, chain: Chain) -> tuple[Chain, Array]:
@@ -127,7 +138,11 @@ def adapt(state: State, blocks_left: Array) -> State:
     return state
 
 
-def _predictor(structure: Structure, values: Values, data: Data, latent: Array) -> Array:
+def _given_readings(structure: Structure, values: Values, data: Prepared) -> Gaussian:
+    return take(likelihood.over_components(structure, values, data.rows, lambda c: c.posterior), 0)
+
+
+def _predictor(structure: Structure, values: Values, data: Prepared, latent: Array) -> Array:
     eta = likelihood.error_free_predictor(structure, values, data.rows)
     return eta + likelihood.slope_of(structure, values, data.rows, 0) * latent
 
@@ -135,7 +150,7 @@ def _predictor(structure: Structure, values: Values, data: Data, latent: Array) 
 class _Sweeper:
     """The full conditionals of one data set, with everything constant worked out once."""
 
-    def __init__(self, model: Regression, data: Data, step: Array) -> None:
+    def __init__(self, model: Regression, data: Prepared, step: Array) -> None:
         self.model, self.data, self.step = model, data, step
         self.structure, self.rows = model.structure, data.rows
         rows, structure = self.rows, self.structure
@@ -146,14 +161,14 @@ class _Sweeper:
             self.counts = jnp.round(rows.share * width)
             self.real = jnp.arange(width)[:, None] < self.counts
         self.outside = self.counts - jnp.sum(jnp.atleast_2d(self.real), axis=0)
-        df = {SCALE: self.counts.sum(), EXPOSURE_SD: self.counts.sum()}
-        if structure.terms:
+        df = {SIGMA: self.counts.sum(), EXPOSURE_SD: self.counts.sum()}
+        if structure.measurements:
             self.noisy = rows.readings[0].seen & (rows.readings[0].noise > 0)
             df[ERROR_SD] = jnp.sum(self.counts * self.noisy) + data.evidence[0].df
-            self.exposure = self._solver(structure.exposure.columns)
+            self.exposure = self._solver(structure.exposure.design.columns)
         self.plain = [k for k, each in enumerate(structure.coefficients) if each.term is None]
         self.outcome = self._solver(tuple(structure.coefficients[k].column for k in self.plain))
-        self.df = {slot: df[slot] for slot in df if slot in structure.sizes and self._is_free(slot)}
+        self.df = {slot: df[slot] for slot in df if slot in structure.slots and self._is_free(slot)}
 
     def _is_free(self, slot: Slot) -> bool:
         return bool(len(self.data.priors.limits[slot].free))
@@ -179,10 +194,10 @@ class _Sweeper:
         def gamma(shape: Array) -> Array:
             return jax.random.gamma(next(keys), shape, (BLOCK_LENGTH, *jnp.shape(shape)))
 
-        sizes = self.structure.sizes
+        sizes = {slot: len(each.names) for slot, each in self.structure.slots.items()}
         shapes = [self.df[slot] / 2 + (self._conjugate(slot) or (0, 0))[0] for slot in self.df]
         rest = jnp.zeros((BLOCK_LENGTH, 1))
-        if self.rows.share is not None and self.structure.terms:
+        if self.rows.share is not None and self.structure.measurements:
             rest = 2 * gamma(jnp.maximum(self.outside, 1) / 2) * (self.outside > 0)
         return Noise(
             normal={
@@ -201,24 +216,23 @@ class _Sweeper:
     def sweep(self, chain: Chain, noise: Noise) -> tuple[Chain, Array]:
         values, latent = chain
         rest = jnp.zeros(())
-        if self.structure.terms:
+        if self.structure.measurements:
             latent, rest = self._draw_latent(values, latent, noise)
             values = self._draw_exposure_model(values, latent, rest, noise)
-        if self.structure.family.is_linear:
+        if self.structure.outcome.is_linear:
             values = self._draw_linear_outcome(values, latent, rest.sum(), noise)
         else:
             values = self._walk_outcome(values, latent, noise)
-        return Chain(values, latent), coordinates.pack(self.structure, self.data.priors, values)
+        return Chain(values, latent), self.data.priors.pack(self.structure.slots, values)
 
     def _draw_latent(self, values: Values, latent: Array, noise: Noise) -> tuple[Array, Array]:
         """True values, and by pattern their sum of squares outside the compressed rows."""
-        belief, _ = likelihood.believe(self.structure, values, self.rows)
-        mean, variance = belief.mean[0], belief.covariance[0][0]
+        [mean], [[variance]] = _given_readings(self.structure, values, self.data)
         drawing, accepting = jax.random.split(noise.key)
         normal = self.real * jax.random.normal(drawing, latent.shape, jnp.float32)
-        if self.structure.family.is_linear:
+        if self.structure.outcome.is_linear:
             slope = likelihood.slope_of(self.structure, values, self.rows, 0)
-            gain = slope * variance / (values[SCALE][0] ** 2 + slope**2 * variance)
+            gain = slope * variance / (values[SIGMA][0] ** 2 + slope**2 * variance)
             misfit = self.rows.response.lower - _predictor(self.structure, values, self.data, mean)
             variance *= 1 - gain * slope
             return mean + gain * misfit + jnp.sqrt(variance) * normal, variance * noise.rest
@@ -237,13 +251,15 @@ class _Sweeper:
             basis, inverse = self.exposure
             whitened = latent.ravel() @ basis + values[EXPOSURE_SD] * noise.normal[EXPOSURE]
             values = self._offer(values, EXPOSURE, inverse @ whitened, noise)
-            fitted = combine(values[EXPOSURE], self.structure.exposure.columns, self.rows.columns)
+            fitted = combine(
+                values[EXPOSURE], self.structure.exposure.design.columns, self.rows.columns
+            )
         squares = jnp.sum(self.real * (latent - fitted) ** 2) + rest.sum()
         values = self._draw_sd(values, EXPOSURE_SD, squares, noise)
         readings = self.rows.readings[0]
         precision = self.noisy / jnp.where(self.noisy, readings.noise, 1)
         squares = jnp.sum(self.real * precision * (latent - readings.best) ** 2)
-        squares += jnp.sum(precision * rest) + self.data.evidence[0].sum_of_squares()
+        squares += jnp.sum(precision * rest) + jnp.sum(self.data.evidence[0].root ** 2)
         return self._draw_sd(values, ERROR_SD, squares, noise)
 
     def _draw_linear_outcome(
@@ -251,9 +267,9 @@ class _Sweeper:
     ) -> Values:
         """The slope with the other coefficients integrated out, then those given the slope."""
         (basis, inverse), response = self.outcome, self.rows.response.lower.ravel()
-        shocks = values[SCALE] * noise.normal[COEFFICIENTS]
+        shocks = values[SIGMA] * noise.normal[COEFFICIENTS]
         slope, draw = jnp.zeros(1), jnp.zeros(0)
-        if self.structure.terms:
+        if self.structure.measurements:
             apart = latent.ravel() - basis @ (latent.ravel() @ basis)
             information = apart @ apart + rest
             slope = draw = apart @ response / information + shocks[-1:] / jnp.sqrt(information)
@@ -263,7 +279,7 @@ class _Sweeper:
         values = self._offer(values, COEFFICIENTS, draw, noise)
         residual = self.rows.response.lower - _predictor(self.structure, values, self.data, latent)
         slope = likelihood.slope_of(self.structure, values, self.rows, 0)
-        return self._draw_sd(values, SCALE, jnp.sum(residual**2) + slope**2 * rest, noise)
+        return self._draw_sd(values, SIGMA, jnp.sum(residual**2) + slope**2 * rest, noise)
 
     def _walk_outcome(self, values: Values, latent: Array, noise: Noise) -> Values:
         proposal = values[COEFFICIENTS] + self.step @ noise.normal[COEFFICIENTS]
@@ -273,7 +289,7 @@ class _Sweeper:
 
     def _outcome_log_likelihood(self, values: Values, latent: Array) -> Array:
         eta = _predictor(self.structure, values, self.data, latent)
-        return self.structure.family.log_likelihood(self.rows.response, eta, jnp.ones(()))
+        return self.structure.outcome.log_density(values, self.rows.response, eta)
 
     def _draw_sd(self, values: Values, slot: Slot, squares: Array, noise: Noise) -> Values:
         if slot not in self.df:

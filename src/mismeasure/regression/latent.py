@@ -1,4 +1,4 @@
-"""Each row's true values, given the parameters: their expected design, and draws of them."""
+"""Each row's true values, given the parameters: expectations over them, and draws of them."""
 
 import functools
 from collections.abc import Callable
@@ -7,135 +7,116 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mismeasure.laws import log_ndtr
 from mismeasure.posterior.parameters import Values
 from mismeasure.regression import likelihood, quadrature
-from mismeasure.regression.likelihood import Belief, Line
+from mismeasure.regression.dataset import Rows
+from mismeasure.regression.likelihood import Component, Predictor
 from mismeasure.regression.quadrature import Rule
-from mismeasure.regression.structure import Rows, Structure, design_at, true_value
+from mismeasure.regression.structure import Structure
 
 FINE_RULE = Rule(31, 10)
 GRID_POINTS = 256
 
 
-def chance_of_one(structure: Structure, values: Values, rows: Rows, outcome: bool) -> Array:
-    """The probability that each row's misclassified covariate is truly 1."""
-    zero, one = likelihood.by_class(structure, FINE_RULE, values, rows, outcome)
-    return jax.nn.sigmoid(one - zero)
+def _log_chances(structure: Structure, values: Values, rows: Rows, outcome: bool) -> Array:
+    """(component, row), up to a constant for each row."""
+    if structure.components == 1:
+        return jnp.zeros((1, len(rows.used)))
+    each = functools.partial(likelihood.of_component, structure, FINE_RULE, values, outcome)
+    return likelihood.over_components(structure, values, rows, each).logged()
 
 
-def _over_classes(
-    structure: Structure, values: Values, rows: Rows, function: Callable[[Rows], Array]
+def _expect(
+    structure: Structure, values: Values, rows: Rows, function: Callable[[Component], Array]
 ) -> Array:
-    if rows.misclassified is None:
-        return function(rows)
-    chance = chance_of_one(structure, values, rows, outcome=False)
-    return (1 - chance) * function(rows.given(0.0)) + chance * function(rows.given(1.0))
+    chances = jax.nn.softmax(_log_chances(structure, values, rows, outcome=False), axis=0)
+    found = likelihood.over_components(structure, values, rows, function)
+    return jnp.sum(chances * jnp.moveaxis(found, 0, -2), axis=-2)
 
 
-def _nodes(structure: Structure, values: Values, rows: Rows, line: Line) -> tuple[Array, Array]:
+def _nodes(
+    structure: Structure, values: Values, rows: Rows, along: Predictor
+) -> tuple[Array, Array]:
     """Nodes and normalised weights for ε given the readings, non-detects included."""
-    rule = FINE_RULE if structure.has_limit else Rule(FINE_RULE.order)
-    nodes, terms = likelihood.weighted_nodes(structure, rule, False, values, rows, line)
+    rule = FINE_RULE if structure.limited else Rule(FINE_RULE.order)
+    nodes, terms = likelihood.weighted_nodes(structure, rule, False, values, rows, along)
     return jnp.broadcast_to(nodes, terms.shape), jax.nn.softmax(terms, axis=0)
 
 
 def expected_design(structure: Structure, values: Values, rows: Rows) -> Array:
     """E(design given the readings and covariates), as regression calibration uses it."""
 
-    def given_class(rows: Rows) -> Array:
-        belief, _ = likelihood.believe(structure, values, rows)
-        if not structure.is_curved and not structure.has_limit:
-            return design_at(structure, rows, belief.mean)
-        line, j = likelihood.line_of_limit(structure, belief), likelihood.limited_term(structure)
-        nodes, weights = _nodes(structure, values, rows, line)
-        loadings = [row[j] / jnp.where(line.reach > 0, line.reach, 1) for row in belief.covariance]
+    def given(component: Component) -> Array:
+        rows, (means, covariance) = component.rows, component.posterior
+        if structure.is_straight:
+            return structure.design(rows, means)
+        along = likelihood.without_predictor(structure, component)
+        nodes, weights = _nodes(structure, values, rows, along)
+        own = covariance[structure.limited.term if structure.limited else 0]
+        loadings = [each / jnp.where(along.loading > 0, along.loading, 1) for each in own]
 
         def at(node: Array) -> Array:
-            pairs = zip(belief.mean, loadings, strict=True)
-            return design_at(structure, rows, [mean + loading * node for mean, loading in pairs])
+            pairs = zip(means, loadings, strict=True)
+            return structure.design(rows, [mean + loading * node for mean, loading in pairs])
 
         return jnp.sum(weights[:, None] * jax.vmap(at)(nodes), axis=0)
 
-    return _over_classes(structure, values, rows, given_class)
+    return _expect(structure, values, rows, given)
 
 
 def expected_over_predictor(
     structure: Structure, values: Values, rows: Rows, function: Callable[[Array], Array]
 ) -> Array:
-    """E(function(η) given the readings and covariates). It may add axes before (node, row)."""
+    """E(function(η) given the readings and covariates), for an elementwise function."""
 
-    def given_class(rows: Rows) -> Array:
-        belief, _ = likelihood.believe(structure, values, rows)
-        line = likelihood.line_through(structure, values, rows, belief)
-        if not structure.terms:
-            return function(line.intercept[None])[..., 0, :]
-        nodes, weights = _nodes(structure, values, rows, line)
-        eta = likelihood.predictor_along(structure, values, rows, line, nodes)
-        return jnp.sum(weights * function(eta), axis=-2)
+    def given(component: Component) -> Array:
+        along = likelihood.predictor(structure, values, component)
+        if not structure.measurements:
+            return function(along.mean)
+        nodes, weights = _nodes(structure, values, component.rows, along)
+        eta = likelihood.predictor_at(structure, values, component.rows, along, nodes)
+        return jnp.sum(weights * function(eta), axis=0)
 
-    return _over_classes(structure, values, rows, given_class)
+    return _expect(structure, values, rows, given)
 
 
 def draw_truth(
     structure: Structure, values: Values, rows: Rows, key: Array, outcome: bool
-) -> tuple[list[Array], Array | None]:
-    """One draw of each term's Gaussian variable, and of the misclassified covariate.
+) -> tuple[list[Array], Array]:
+    """One draw of each `me` term's latent value, and of the `mc` term's category.
 
     ε is drawn by inverting its distribution on a grid. A draw from the readings alone is then
     moved to agree with it, by Matheron's rule.
     """
-    keys = iter(jax.random.split(key, 4))
-    binary = None
-    if rows.misclassified is not None:
-        binary = jax.random.bernoulli(next(keys), chance_of_one(structure, values, rows, outcome))
-        rows = rows.given(binary)
-    if not structure.terms:
-        return [], binary
-    belief, _ = likelihood.believe(structure, values, rows)
-    line = likelihood.line_through(structure, values, rows, belief)
-    drawn = _draw_along(structure, values, rows, line, next(keys), outcome)
-    if len(structure.terms) == 1:
-        return [line.centre + line.reach * drawn], binary
-
-    with_eta = likelihood.covariances_with_predictor(structure, values, rows, belief)
-    belief = _after_seeing(belief, with_eta, line.spread**2, line.spread * drawn)
-    if structure.has_limit:
-        j = likelihood.limited_term(structure)
-        readings, below = rows.readings[j], rows.readings[j].non_detects > 0
-        variance = belief.covariance[j][j] + values["error_sd", j][0] ** 2 * readings.unit
-        top = log_ndtr((readings.limit - belief.mean[j]) / jnp.sqrt(variance))
-        chance = jnp.exp(top - jax.random.exponential(next(keys), top.shape))
-        surprise = jnp.sqrt(variance) * jax.scipy.special.ndtri(jnp.maximum(chance, 1e-300))
-        belief = _after_seeing(
-            belief, [below * row[j] for row in belief.covariance], variance, surprise
-        )
-    for j, normal in enumerate(jax.random.normal(next(keys), (len(with_eta), len(rows.used)))):
-        variance = belief.covariance[j][j]
-        link = [row[j] for row in belief.covariance]
-        belief = _after_seeing(belief, link, variance, likelihood.safe_sqrt(variance) * normal)
-    return belief.mean, binary
-
-
-def _after_seeing(belief: Belief, link: list, variance: Array, surprise: Array) -> Belief:
-    """Condition on a Gaussian quantity with this variance, and these covariances with the terms."""
-    gains = [
-        jnp.where(variance > 0, each / jnp.where(variance > 0, variance, 1), 0) for each in link
-    ]
-    return Belief(
-        [mean + gain * surprise for mean, gain in zip(belief.mean, gains, strict=True)],
-        [
-            [entry - gain * each for entry, each in zip(row, link, strict=True)]
-            for row, gain in zip(belief.covariance, gains, strict=True)
-        ],
+    keys, count = iter(jax.random.split(key, 4)), len(rows.used)
+    chosen = jax.random.categorical(next(keys), _log_chances(structure, values, rows, outcome), 0)
+    category, posterior = jax.tree.map(
+        lambda each: jnp.choose(chosen, list(each), mode="clip"),
+        likelihood.over_components(structure, values, rows, lambda c: (c.category, c.posterior)),
     )
+    if not structure.measurements:
+        return [], category
+    component = Component(jnp.zeros(()), category, rows.given(category), posterior)
+    along = likelihood.predictor(structure, values, component)
+    drawn = _draw_along(structure, values, component.rows, along, next(keys), outcome)
+    if len(structure.measurements) == 1:
+        return [along.centre + along.loading * drawn], category
+
+    with_eta = likelihood.covariances_with_predictor(structure, values, component)
+    posterior = posterior.given(with_eta, along.sd**2, along.sd * drawn)
+    if part := structure.limited:
+        posterior = part.draw_remainder(next(keys), values, posterior, rows.readings[part.term])
+    for j, normal in enumerate(jax.random.normal(next(keys), (len(with_eta), count))):
+        own = posterior.covariance[j]
+        posterior = posterior.given(own, own[j], likelihood.safe_sqrt(own[j]) * normal)
+    return posterior.mean, category
 
 
 def _draw_along(
-    structure: Structure, values: Values, rows: Rows, line: Line, key: Array, outcome: bool
+    structure: Structure, values: Values, rows: Rows, along: Predictor, key: Array, outcome: bool
 ) -> Array:
     integrand = functools.partial(
-        likelihood.log_integrand, structure, outcome, arguments=(values, rows, line)
+        likelihood.log_integrand, structure, outcome, arguments=(values, rows, along)
     )
     count = len(rows.used)
     peak, width = jnp.zeros(count), jnp.ones(count)
@@ -152,7 +133,3 @@ def _draw_along(
         (jax.random.uniform(key, (count,)) - below) / jnp.maximum(masses, 1e-300), 0, 1
     )
     return edges[0] + jnp.sum(passed * widths, axis=0)
-
-
-def true_values(structure: Structure, latents: list[Array]) -> list[Array]:
-    return [true_value(term, latent) for term, latent in zip(structure.terms, latents, strict=True)]

@@ -10,11 +10,13 @@ from jax import Array
 from mismeasure.engine.base import Model, Status
 from mismeasure.engine.batching import map_within_memory
 from mismeasure.posterior.parameters import Values
-from mismeasure.regression import coordinates, likelihood, quadrature
-from mismeasure.regression.outcomes.families import Binomial, Poisson
-from mismeasure.regression.preparation import Data
+from mismeasure.regression import likelihood, quadrature
+from mismeasure.regression.dataset import mean_over
+from mismeasure.regression.likelihood import Component
+from mismeasure.regression.parts import COEFFICIENTS
+from mismeasure.regression.preparation import Prepared
 from mismeasure.regression.quadrature import Rule
-from mismeasure.regression.structure import COEFFICIENTS, Structure
+from mismeasure.regression.structure import Structure
 
 # The most that quadrature error may change the log-likelihood between extreme draws. Those are
 # about 7 SDs apart, so a posterior mean is then off by about 0.015 SD at most.
@@ -33,14 +35,10 @@ class Regression(Model):
     @property
     def rules(self) -> tuple[Rule, ...]:
         """Ever finer quadrature rules, from the coarsest that is worth trying."""
-        structure = self.structure
-        if structure.has_curves:  # the integrand may have several peaks
+        if self.structure.has_curves:  # the integrand may have several peaks
             return quadrature.FIXED_RULES[1:]
-        if structure.is_curved or structure.has_limit or isinstance(structure.family, Poisson):
-            return quadrature.CENTRED_RULES[1:]
-        if isinstance(structure.family, Binomial):  # its log is never steeper than linear
-            return quadrature.FIXED_RULES
-        return quadrature.CENTRED_RULES
+        straight = self.structure.is_straight
+        return self.structure.outcome.rules if straight else quadrature.CENTRED_RULES[1:]
 
     @property
     def rule(self) -> Rule:
@@ -51,54 +49,55 @@ class Regression(Model):
             return dataclasses.replace(self, fineness=self.fineness + 1)
         return None
 
-    def is_proper(self, data: Data) -> bool:
+    def is_proper(self, data: Prepared) -> bool:
         return self.with_priors and all(
             each.distribution is not None for each in data.priors.densities
         )
 
-    def work(self, data: Data) -> int:
+    def work(self, data: Prepared) -> int:
         rows = data.rows.used.shape[-1]
         if data.rows.share is not None:
             return 2 * math.prod(data.rows.columns.shape[-2:])
         nodes = len(quadrature.nodes_and_weights(self.rule.order)[0])
-        return rows * (nodes if self.structure.needs_quadrature else 2)
-
-    def start(self, data: Data) -> Array:
-        return jnp.zeros(
-            sum(map(len, coordinates.free_slots(self.structure, data.priors).values()))
+        return rows * max(
+            2, self.structure.components * (nodes if self.structure.needs_quadrature else 1)
         )
 
-    def locate(self, position: Array, data: Data) -> tuple[Values, Array]:
-        return coordinates.locate(self.structure, data.priors, data.frame, position)
+    def start(self, data: Prepared) -> Array:
+        return jnp.zeros(sum(len(each.free) for each in data.priors.limits.values()))
 
-    def report(self, position: Array, data: Data) -> Array:
-        return coordinates.pack(self.structure, data.priors, self.locate(position, data)[0])
+    def locate(self, position: Array, data: Prepared) -> tuple[Values, Array]:
+        return data.coordinates.locate(self.structure, data.priors, position)
 
-    def unpack(self, reported: Array, data: Data) -> Values:
-        return coordinates.unpack(self.structure, data.priors, reported)
+    def report(self, position: Array, data: Prepared) -> Array:
+        return data.priors.pack(self.structure.slots, self.locate(position, data)[0])
 
-    def log_density(self, position: Array, data: Data) -> Array:
+    def unpack(self, reported: Array, data: Prepared) -> Values:
+        return data.priors.unpack(self.structure.slots, reported)
+
+    def log_density(self, position: Array, data: Prepared) -> Array:
         values, log_jacobian = self.locate(position, data)
         log_likelihood = self.log_likelihood(values, data)
         if not self.with_priors:
             return log_likelihood
         return log_likelihood + self.log_prior(values, data) + log_jacobian
 
-    def log_likelihood(self, values: Values, data: Data) -> Array:
+    def log_likelihood(self, values: Values, data: Prepared) -> Array:
         total = likelihood.log_likelihood(
             self.structure, self.rule, values, data.rows, self.with_outcome
         )
-        return total + likelihood.error_log_likelihood(values, data.evidence)
+        pairs = zip(self.structure.measurements, data.evidence, strict=True)
+        return sum((part.log_evidence(values, evidence) for part, evidence in pairs), total)
 
-    def log_prior(self, values: Values, data: Data) -> Array:
-        per_location = self.structure.family.per_location(likelihood.scale_of(values))
+    def log_prior(self, values: Values, data: Prepared) -> Array:
+        per_location = self.structure.outcome.per_location(values)
         densities = (
             prior.log_density(values, per_location if prior.slot == COEFFICIENTS else 1.0)
             for prior in data.priors.densities
         )
         return sum(densities, jnp.zeros(()))
 
-    def audit(self, reported: Array, data: Data) -> Array:
+    def audit(self, reported: Array, data: Prepared) -> Array:
         if not self.structure.needs_quadrature:
             return jnp.asarray(Status.OK)
         finer = dataclasses.replace(self, fineness=self.fineness + 1)
@@ -112,24 +111,24 @@ class Regression(Model):
         status = jnp.where(jnp.ptp(errors) < QUADRATURE_TOLERANCE, Status.OK, Status.INEXACT)
         return jnp.where(runaway.any(), Status.RUNAWAY, status)
 
-    def _has_run_away(self, values: Values, data: Data) -> Array:
+    def _has_run_away(self, values: Values, data: Prepared) -> Array:
         """Whether a slope that no prior holds has reached where the likelihood levels off."""
-        structure = self.structure
-        held = {
-            index
-            for prior in data.priors.densities
-            if prior.slot == COEFFICIENTS and prior.distribution is not None and self.with_priors
-            for index in prior.indices
-        }
-        loose = [k for k in data.priors.limits[COEFFICIENTS].free if k not in held]
-        if not isinstance(structure.family, Binomial) or all(
-            structure.coefficients[k].term is None for k in loose
-        ):
+        structure, rows, priors = self.structure, data.rows, data.priors
+        loose = [
+            k
+            for k in map(int, priors.limits[COEFFICIENTS].free)
+            if structure.coefficients[k].term is not None
+            if not (self.with_priors and priors.is_stated(COEFFICIENTS, k))
+        ]
+        if not (loose and structure.outcome.is_binary):
             return jnp.array(False)
-        rows = data.rows.given(0.0)
-        belief, _ = likelihood.believe(structure, values, rows)
-        line = likelihood.line_through(structure, values, rows, belief)
-        low, high = (
-            likelihood.predictor_along(structure, values, rows, line, at) for at in (-1, 1)
-        )
-        return jnp.sum(rows.used * jnp.abs(high - low) / 2) > RUNAWAY_SPREAD * jnp.sum(rows.used)
+
+        def spread(component: Component) -> Array:
+            along = likelihood.predictor(structure, values, component)
+            low, high = (
+                likelihood.predictor_at(structure, values, component.rows, along, at)
+                for at in (-1, 1)
+            )
+            return mean_over(rows.used, jnp.abs(high - low) / 2)
+
+        return likelihood.over_components(structure, values, rows, spread).min() > RUNAWAY_SPREAD

@@ -1,22 +1,21 @@
-"""What a regression is made of: its static structure, and the arrays of one data set."""
+"""A regression's parts, and what each of its coefficients multiplies. It keys the compiled code."""
 
 import dataclasses
 import functools
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
-
-from mismeasure.laws import Numbers, Response
-from mismeasure.posterior.parameters import Slot
-from mismeasure.regression.outcomes.families import Family
-
-ErrorType = Literal["classical", "berkson", "multiplicative", "calibrated"]
-
-
-COEFFICIENTS, SCALE = Slot("coefficients"), Slot("scale")
-CORRELATION, ACCURACY, PREVALENCE = Slot("correlation"), Slot("accuracy"), Slot("prevalence")
+from mismeasure.laws import Numbers
+from mismeasure.posterior.parameters import Parameters, Slot
+from mismeasure.regression.dataset import Dataset, Rows, mean_over
+from mismeasure.regression.exposures.base import Exposure
+from mismeasure.regression.exposures.categorical import Categorical
+from mismeasure.regression.exposures.normal import Normal
+from mismeasure.regression.least_squares import check_rank
+from mismeasure.regression.measurement.base import Measurement
+from mismeasure.regression.measurement.misclassified import Misclassified
+from mismeasure.regression.outcomes.base import Outcome
+from mismeasure.regression.parts import COEFFICIENTS, Check, Inspection, Labels, Part
 
 
 class Coefficient(NamedTuple):
@@ -27,50 +26,45 @@ class Coefficient(NamedTuple):
     curve: int | None = None  # a tabulated function of that true value, in its place
 
 
-class Term(NamedTuple):
-    error: ErrorType = "classical"
-    has_limit: bool = False
-
-
-class Design(NamedTuple):
-    """A regression on error-free columns."""
-
-    columns: tuple[int, ...] = ()
-    levels: tuple[int, ...] = ()  # the coefficients whose columns sum to one, as an intercept does
+class BinaryTerm(NamedTuple):
+    error: Misclassified
+    exposure: Categorical
 
 
 @dataclasses.dataclass(frozen=True)
 class Structure:
-    family: Family
+    outcome: Outcome
     coefficients: tuple[Coefficient, ...]
-    levels: tuple[int, ...]
-    terms: tuple[Term, ...] = ()
-    exposure: Design = Design()  # noqa: RUF009  (it is immutable)
-    prevalence: Design | None = None  # present if a covariate is misclassified
+    levels: tuple[int, ...]  # the coefficients whose columns sum to one, as an intercept does
+    measurements: tuple[Measurement, ...] = ()
+    exposure: Exposure = Normal()  # noqa: RUF009  (it is immutable)
+    binary: BinaryTerm | None = None
+
+    @property
+    def parts(self) -> list[Part]:
+        return [self.outcome, *self.measurements, self.exposure, *(self.binary or ())]
+
+    def parameters(self, labels: Labels) -> dict[Slot, Parameters]:
+        """In the order of the summary: the outcome's, then each term's together."""
+        names = [labels.coefficients[k] for k in range(len(self.coefficients))]
+        declared = {COEFFICIENTS: Parameters(names, group="coefficients")}
+        for part in self.parts:
+            declared |= part.parameters(labels)
+        by_term = sorted(declared.items(), key=lambda pair: pair[0].term)
+        return {slot: own for slot, own in by_term if own.names}
 
     @functools.cached_property
-    def modelled(self) -> tuple[int, ...]:
-        """The terms whose true values follow the exposure model."""
-        return tuple(j for j, term in enumerate(self.terms) if term.error != "berkson")
+    def slots(self) -> dict[Slot, Parameters]:
+        return self.parameters(Labels())
 
-    @functools.cached_property
-    def sizes(self) -> dict[Slot, int]:
-        """Every slot, in the order of the summary."""
-        sizes = {COEFFICIENTS: len(self.coefficients), SCALE: int(bool(self.family.scale_name))}
-        for j, term in enumerate(self.terms):
-            sizes[Slot("error_sd", j)] = 1
-            sizes[Slot("calibration", j)] = 2 * (term.error == "calibrated")
-            sizes[Slot("exposure", j)] = len(self.exposure.columns) * (j in self.modelled)
-            sizes[Slot("exposure_sd", j)] = int(j in self.modelled)
-        sizes[CORRELATION] = len(self.modelled) * (len(self.modelled) - 1) // 2
-        if self.prevalence is not None:
-            sizes |= {ACCURACY: 2, PREVALENCE: len(self.prevalence.columns)}
-        return {slot: size for slot, size in sizes.items() if size}
+    @property
+    def outcome_slots(self) -> list[Slot]:
+        return [COEFFICIENTS, *self.outcome.parameters(Labels())]
 
     def exact(self) -> "Structure":
         """The outcome model alone, on a design that is known."""
         columns = tuple(Coefficient(k) for k in range(len(self.coefficients)))
-        return Structure(self.family, columns, self.levels)
+        return Structure(self.outcome, columns, self.levels)
 
     def own_slope(self, term: int) -> int | None:
         """The coefficient that is this term's whole effect, if there is one."""
@@ -84,119 +78,74 @@ class Structure:
 
     @property
     def is_curved(self) -> bool:
-        """Whether η is other than linear in the Gaussian variable behind the true value."""
-        return self.has_curves or any(term.error == "multiplicative" for term in self.terms)
+        """Whether η is other than linear in the latent values."""
+        return self.has_curves or any(each.is_curved for each in self.measurements)
 
     @property
-    def has_limit(self) -> bool:
-        return any(term.has_limit for term in self.terms)
+    def limited(self) -> Measurement | None:
+        """The one term that may have non-detects."""
+        return next((each for each in self.measurements if each.has_limit), None)
+
+    @property
+    def is_straight(self) -> bool:
+        """Whether η given the readings is normal, within each component."""
+        return not self.is_curved and not self.limited
 
     @property
     def needs_quadrature(self) -> bool:
-        closed_form = self.family.is_linear and not self.is_curved and not self.has_limit
-        return bool(self.terms) and not closed_form
+        return bool(self.measurements) and not (self.outcome.is_linear and self.is_straight)
+
+    @property
+    def components(self) -> int:
+        return self.exposure.components * (2 if self.binary else 1)
 
     @property
     def is_additive(self) -> bool:
-        """Whether every error is classical, and every true value has just its own slope."""
+        """Whether true values are Gaussian, have plain errors, and have just their own slopes."""
         return (
-            self.prevalence is None
-            and all(term == Term() for term in self.terms)
+            self.components == 1
+            and all(each.is_plain for each in self.measurements)
             and all(each.curve is None and None in each[:2] for each in self.coefficients)
         )
 
+    def design(self, rows: Rows, latents: Sequence[Numbers]) -> Numbers:
+        """The outcome's design, (coefficient, row), were the true values known."""
+        curves: Numbers = None if rows.curves is None else rows.curves.at(latents[0])
 
-class Readings(NamedTuple):
-    """One `me` term's readings, by row, on the scale on which its errors are Gaussian."""
+        def column(each: Coefficient) -> Numbers:
+            if each.term is None:
+                return rows.columns[..., each.column, :]
+            if each.curve is not None:
+                return curves[each.curve]
+            value = self.measurements[each.term].true_value(latents[each.term])
+            return value if each.column is None else value * rows.columns[..., each.column, :]
 
-    best: Numbers  # the true value on validation rows, else the mean of the detected readings
-    seen: Numbers  # whether there is one
-    noise: Numbers  # its error variance over τ²; `seen` and this have length 1 if all rows agree
-    non_detects: Numbers = None
-    limit: Numbers = None
-    unit: Numbers = None  # one reading's error variance over τ², where there is a limit
+        columns = list(map(column, self.coefficients))
+        return columns[0].__array_namespace__().stack(columns, axis=-2)
 
-
-class Replication(NamedTuple):
-    """The rest of a term's readings, by row: what they say about the error alone."""
-
-    recorded: Numbers  # the mean reading as recorded, which is what a naive analysis uses
-    recorded_noise: Numbers  # its error variance over τ², or NaN where there is none
-    mean: Numbers  # of the detected readings
-    compared: Numbers  # how many of them can be compared with a true value
-    within: Numbers  # their sum of squares about the mean
-    within_df: Numbers
-
-
-class Misclassified(NamedTuple):
-    """A binary covariate's readings and true values: 0, 1 or NaN."""
-
-    reading: Numbers
-    truth: Numbers
-    change: Numbers  # what the columns gain when the covariate goes from 0 to 1
-
-
-class Curves(NamedTuple):
-    """Functions of a true value, as cubics on an even grid."""
-
-    first: Numbers
-    step: Numbers
-    cubics: Numbers  # (power, from the third down; curve; interval)
-
-    def at(self, latent: Numbers) -> Array:
-        """(curve, ...). Beyond the grid, each goes on in a straight line."""
-        intervals = self.cubics.shape[-1]
-        inside = jnp.clip(latent, self.first, self.first + intervals * self.step)
-        interval = jnp.clip(jnp.floor((inside - self.first) / self.step), 0, intervals - 1)
-        along = inside - self.first - interval * self.step
-        a, b, c, d = jnp.asarray(self.cubics)[:, :, interval.astype(int)]
-        value, slope = (
-            ((a * along + b) * along + c) * along + d,
-            (3 * a * along + 2 * b) * along + c,
+    def checks(
+        self, batch: Dataset, labels: Labels, as_recorded: bool, with_error: bool
+    ) -> Iterator[Check]:
+        """Every part's, or if not `with_error` the outcome's alone. The batch shares its curves."""
+        rows = batch.rows.at_best_guess(validated=with_error)
+        xp, count, size = rows.used.__array_namespace__(), rows.used.sum(1), len(self.coefficients)
+        own = sum(len(self.slots[slot].names) for slot in self.outcome_slots)
+        needed = own + (self.outcome.is_linear or bool(self.measurements))
+        yield Check(
+            count < needed,
+            lambda i: (
+                f"Too few rows: {count[i]} are complete, and this model needs at least {needed}. "
+                "Add rows, or remove terms."
+            ),
         )
-        return value + slope * (latent - inside)
-
-
-class Rows(NamedTuple):
-    """One data set, with rows on the last axis. Padding is a real row that is not `used`."""
-
-    used: Numbers
-    columns: Numbers
-    response: Response
-    offset: Numbers = None
-    readings: tuple[Readings, ...] = ()
-    misclassified: Misclassified | None = None
-    curves: Curves | None = None
-    share: Numbers = None  # how many rows each one stands for, once compressed
-
-    def given(self, binary: Array | float) -> "Rows":
-        """The rows as if the misclassified covariate were known to be `binary`."""
-        if self.misclassified is None:
-            return self
-        columns = self.columns + binary * self.misclassified.change
-        return self._replace(columns=columns, misclassified=None)
-
-
-def combine(weights: Array, indices: tuple[int | None, ...], columns: Array) -> Array:
-    """Σ weights[k]·columns[indices[k]], leaving out each k whose index is None."""
-    placing = np.array([[index == row for index in indices] for row in range(len(columns))], float)
-    return jnp.tensordot(placing.reshape(len(columns), len(indices)) @ weights, columns, 1)
-
-
-def true_value(term: Term, latent: Array) -> Array:
-    return jnp.exp(latent) if term.error == "multiplicative" else latent
-
-
-def design_at(structure: Structure, rows: Rows, latents: list[Array]) -> Array:
-    """The outcome's design, (coefficient, row), were the true values known."""
-    curves: Numbers = None if rows.curves is None else rows.curves.at(latents[0])
-
-    def column(each: Coefficient) -> Array:
-        if each.term is None:
-            return rows.columns[each.column]
-        if each.curve is not None:
-            return curves[each.curve]
-        value = true_value(structure.terms[each.term], latents[each.term])
-        return value if each.column is None else value * rows.columns[each.column]
-
-    return jnp.stack([column(each) for each in structure.coefficients])
+        latents = [each.recorded for each in batch.replicates]
+        if not as_recorded:
+            latents = [
+                xp.where(each.seen, each.best, mean_over(rows.used & each.seen, each.best)[:, None])
+                for each in rows.readings
+            ]
+        design = self.design(rows, latents)
+        yield check_rank(design, rows.used, [labels.coefficients[k] for k in range(size)])
+        seen = Inspection(batch, labels, design, rows.columns, self.exposure.design)
+        for part in self.parts if with_error else [self.outcome]:
+            yield from part.checks(seen)

@@ -14,11 +14,11 @@ from mismeasure.engine.compiling import ONE_AT_A_TIME
 from mismeasure.engine.diagnostics import STATISTICS
 from mismeasure.engine.markov import CAUTIOUS_COLD_NUTS, COLD_NUTS
 from mismeasure.errors import InputError, warn_of
+from mismeasure.formulas.terms import parse_covariates
 from mismeasure.posterior import settings
 from mismeasure.posterior.analysis import Analysis, Estimates, Replicates
 from mismeasure.posterior.prior_text import as_mapping
 from mismeasure.posterior.tables import warn_of_failures
-from mismeasure.regression.formula.parser import parse_covariates
 from mismeasure.tables.table import Table, replicates_table
 from mismeasure.trajectories.inputs.problem import (
     Covariates,

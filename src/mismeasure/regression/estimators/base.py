@@ -1,74 +1,94 @@
 """What every estimator is given, and what it gives back."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
+from jax import Array
 
-from mismeasure.engine.batching import batch_size, batched, in_chunks, lanes, on_cpu, take
-from mismeasure.engine.compiling import Effort
-from mismeasure.engine.driver import Run
+from mismeasure.engine.batching import over_datasets, take
+from mismeasure.engine.driver import Posterior, Run
 from mismeasure.errors import InputError
-from mismeasure.posterior.parameters import Kind
+from mismeasure.posterior.parameters import Slot, Support
+from mismeasure.posterior.priors import Priors
+from mismeasure.regression.dataset import Dataset
 from mismeasure.regression.estimators import wald
-from mismeasure.regression.preparation import Sample
-from mismeasure.regression.structure import COEFFICIENTS, SCALE, Structure
+from mismeasure.regression.structure import Structure
+
+Result = TypeVar("Result")
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    sampler: str = "auto"
-    run: Run = Run()  # noqa: RUF009  (it is immutable)
-    options: Any = None
+class Path(NamedTuple):
+    """SIMEX's outcome parameters at each ζ from 0 up, and the fitted curve from −1 up."""
+
+    zeta: Array
+    means: Array
+    curve: Array
 
 
-class Estimates(NamedTuple):
+class Estimate(NamedTuple):
     """Results for a batch, with data sets on each array's first axis."""
 
     summary: np.ndarray  # (data set, parameter, statistic)
     status: np.ndarray
-    details: Any = None  # what else a single fit's results need
-    draws: np.ndarray | None = None
+    priors: Priors  # with the defaults, if they were used
+    fineness: np.ndarray  # how many times the quadrature was refined
+    posterior: Posterior | None = None
+    point: wald.Point | None = None  # the normal approximation, where there is no posterior
+    path: Path | None = None
 
 
-class Method(NamedTuple):
-    title: str
-    estimate: Callable[[Structure, Sample, np.ndarray, Settings], Estimates]
-    statistics: tuple[str, ...]
-    roles: tuple[str, ...] | None = None  # of the parameters that it reports, if not all
+@dataclasses.dataclass(frozen=True)
+class Estimator:
+    """A way to fit. Its class attributes say what it needs, so that nothing asks for its name."""
 
+    name: ClassVar[str]
+    title: ClassVar[str]
+    statistics: ClassVar[tuple[str, ...]] = wald.STATISTICS
+    uses_priors: ClassVar[bool] = False
+    models_error: ClassVar[bool] = True
+    models_truth: ClassVar[bool] = True  # else it takes readings as recorded, and needs one a row
+    uses_likelihood: ClassVar[bool] = False  # else it refits the outcome on a design taken as exact
 
-def over_rows(
-    function: Callable[..., Any], *static: Any, run: Run, sample: Sample, repeats: int = 1
-) -> Callable[..., Any]:
-    """Map a function that reads each data set's rows, `repeats` times over, across a batch."""
-    work = sample.rows.columns[0].size + 4 * sample.rows.used.shape[1]
-    width = 1 if run.alone else lanes(work * repeats, 32 if on_cpu() else 4096)
-    light = work * repeats < (30_000 if run.alone else 15_000)
-    effort = Effort.LEAST if light else Effort.SOME
-    call = batched(function, *static, width=width, effort=effort, alone=run.alone)
+    run: Run
+    sampler: str = "auto"
 
-    def over(*batch: Any) -> Any:
-        return in_chunks(call, width * min(4, -(-batch_size(batch) // (2 * width))), *batch)
+    def estimate(self, structure: Structure, batch: Dataset, keys: np.ndarray) -> Estimate:
+        raise NotImplementedError
 
-    return over
+    def with_options(self, options: object) -> "Estimator":
+        if options:
+            raise InputError(f"method={self.name!r} takes no options. They are for method='simex'.")
+        return self
 
+    def slots(self, structure: Structure) -> list[Slot]:
+        """Those that it reports."""
+        return list(structure.slots)
 
-def from_points(
-    point: wald.Point, structure: Structure, sample: Sample, roles: Any = None, extra: Any = None
-) -> Estimates:
-    slots = [slot for slot in structure.sizes if roles is None or slot.role in roles]
-    scales = wald.Scales.of(take(sample.priors, 0), slots)
-    return Estimates(
-        wald.summarise(point, scales), np.asarray(point.status), (take(point, 0), scales, extra)
-    )
-
-
-def refuse_fixed_outcome(method: str, sample: Sample) -> None:
-    for slot in {COEFFICIENTS, SCALE} & sample.priors.limits.keys():
-        if sample.priors.limits[slot].are(Kind.FIXED).any():
-            raise InputError(
-                f"method={method!r} cannot fix a parameter of the outcome model. Use offset() for "
-                "a known coefficient, or method='ml'."
+    def obstacle(self, structure: Structure, whole: Dataset) -> str | None:
+        """Why it cannot serve this model, and what can."""
+        if self.uses_likelihood:
+            return None
+        if self.models_error and not (structure.measurements or structure.binary):
+            return f"method={self.name!r} corrects an me() or mc() term, and there is none."
+        if any(Support.FIXED in whole.priors.limits[s].kinds for s in structure.outcome_slots):
+            return (
+                f"method={self.name!r} cannot fix a parameter of the outcome model. Use offset() "
+                "for a known coefficient, or method='ml'."
             )
+        return None
+
+    def over(
+        self, batch: Dataset, function: Callable[..., Result], *static: Hashable, repeats: int = 1
+    ) -> Callable[..., Result]:
+        """Map a function that reads each data set's rows, `repeats` times over, across a batch."""
+        work = batch.rows.columns[0].size + 4 * batch.rows.used.shape[1]
+        return over_datasets(function, *static, work=work * repeats, alone=self.run.alone)
+
+    def from_points(self, point: wald.Point, structure: Structure, batch: Dataset) -> Estimate:
+        summary = wald.summarise(
+            point, wald.Scales.of(take(batch.priors, 0), self.slots(structure))
+        )
+        status = np.asarray(point.status)
+        return Estimate(summary, status, batch.priors, np.zeros_like(status), point=point)

@@ -6,14 +6,13 @@ import numpy as np
 
 from mismeasure.engine import diagnostics, driver
 from mismeasure.engine.base import Sampler
-from mismeasure.engine.batching import take
 from mismeasure.engine.independence import CAUTIOUS_INDEPENDENCE, INDEPENDENCE
 from mismeasure.engine.markov import CAUTIOUS_NUTS, NUTS, RANDOM_WALK
-from mismeasure.errors import InputError
 from mismeasure.regression import gibbs
-from mismeasure.regression.estimators.base import Estimates, Method, Settings, over_rows
+from mismeasure.regression.dataset import Dataset
+from mismeasure.regression.estimators.base import Estimate, Estimator
 from mismeasure.regression.model import Regression
-from mismeasure.regression.preparation import Sample, prepare
+from mismeasure.regression.preparation import prepare
 from mismeasure.regression.structure import Structure
 
 # Each is tried on the data sets that the one before it failed.
@@ -26,21 +25,21 @@ SAMPLERS: dict[str, Sequence[Sampler]] = {
 }
 
 
-def estimate(
-    structure: Structure, sample: Sample, keys: np.ndarray, settings: Settings
-) -> Estimates:
-    model = Regression(structure)
-    if settings.sampler == "gibbs":
-        if obstacle := gibbs.obstacle(structure, sample.priors, sample.pattern is not None):
-            raise InputError(
-                f"sampler='gibbs' cannot serve {obstacle}. Use auto, nuts, rwm or independence."
-            )
-        model = gibbs.LatentRegression(structure)
-    data = over_rows(prepare, structure, run=settings.run, sample=sample)(sample)
-    posterior = driver.sample(model, data, keys, SAMPLERS[settings.sampler], settings.run)
-    return Estimates(
-        posterior.summary, posterior.status, (take(posterior, 0), take(data, 0)), posterior.draws
-    )
+class Bayes(Estimator):
+    name, title = "bayes", "Bayes"
+    statistics = diagnostics.STATISTICS
+    uses_priors = uses_likelihood = True
 
+    def obstacle(self, structure: Structure, whole: Dataset) -> str | None:
+        compressed = whole.pattern is not None
+        if self.sampler == "gibbs" and (
+            what := gibbs.obstacle(structure, whole.priors, compressed)
+        ):
+            return f"sampler='gibbs' cannot serve {what}. Use auto, nuts, rwm or independence."
+        return None
 
-BAYES = Method("Bayes", estimate, diagnostics.STATISTICS)
+    def estimate(self, structure: Structure, batch: Dataset, keys: np.ndarray) -> Estimate:
+        model = (gibbs.LatentRegression if self.sampler == "gibbs" else Regression)(structure)
+        data = self.over(batch, prepare, structure)(batch)
+        found = driver.sample(model, data, keys, SAMPLERS[self.sampler], self.run)
+        return Estimate(found.summary, found.status, data.priors, found.fineness, found)

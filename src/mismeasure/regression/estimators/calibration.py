@@ -12,52 +12,44 @@ import numpy as np
 
 from mismeasure.engine.base import Status
 from mismeasure.engine.batching import map_within_memory
-from mismeasure.posterior.parameters import Kind, Limits
+from mismeasure.posterior.parameters import Limits, Support
+from mismeasure.regression.dataset import Dataset
 from mismeasure.regression.estimators import wald
-from mismeasure.regression.estimators.base import (
-    Estimates,
-    Method,
-    Settings,
-    from_points,
-    over_rows,
-    refuse_fixed_outcome,
-)
-from mismeasure.regression.estimators.maximum_likelihood import at_mode
-from mismeasure.regression.estimators.naive import Refitter
+from mismeasure.regression.estimators.base import Estimate, Estimator
+from mismeasure.regression.estimators.maximum_likelihood import maximise
 from mismeasure.regression.latent import expected_design
 from mismeasure.regression.model import Regression
-from mismeasure.regression.outcomes.families import Poisson
-from mismeasure.regression.preparation import Sample, prepare
-from mismeasure.regression.structure import COEFFICIENTS, SCALE, Structure
+from mismeasure.regression.preparation import prepare
+from mismeasure.regression.refitting import Refitter, Solution
+from mismeasure.regression.structure import Structure
 
 
-def _without_outcome(sample: Sample) -> Sample:
-    limits = dict(sample.priors.limits)
-    for slot in sorted({COEFFICIENTS, SCALE} & limits.keys()):
+def _without_outcome(structure: Structure, dataset: Dataset) -> Dataset:
+    limits = dict(dataset.priors.limits)
+    for slot in structure.outcome_slots:
         ones = jnp.ones(len(limits[slot].kinds))
-        limits[slot] = Limits(ones, ones, (Kind.FIXED,) * len(ones))
-    return sample._replace(priors=dataclasses.replace(sample.priors, limits=limits), pattern=None)
+        limits[slot] = Limits(ones, ones, (Support.FIXED,) * len(ones))
+    return dataset._replace(priors=dataclasses.replace(dataset.priors, limits=limits), pattern=None)
 
 
-def _calibrate(structure: Structure, sample: Sample) -> wald.Point:
+def _calibrate(structure: Structure, dataset: Dataset) -> wald.Point:
     model = Regression(structure, with_priors=False, with_outcome=False, fineness=1)
-    data = prepare(structure, _without_outcome(sample))
+    data = prepare(structure, _without_outcome(structure, dataset))
     first = wald.Point(jnp.zeros(0), jnp.zeros((0, 0)), jnp.asarray(Status.OK))
     if len(model.start(data)):  # with Berkson error of known size there is nothing to estimate
-        first, _ = at_mode(model, data)
+        first = maximise(model, data)
 
     def design(reported: jax.Array) -> jax.Array:
-        return expected_design(structure, model.unpack(reported, data), sample.rows)
+        return expected_design(structure, model.unpack(reported, data), dataset.rows)
 
-    refitter = Refitter.around(structure.family, sample.rows, design(first.estimate))
+    refitter = Refitter.around(structure, dataset.rows, design(first.estimate))
     white = refitter.whiten(design(first.estimate))
     position, inverse, converged = refitter.solve(white, refitter.start)
     own = inverse
-    if structure.family.is_linear or isinstance(structure.family, Poisson):
-        # The unseen part of the true value adds variance that these families do not allow for.
+    if structure.outcome.needs_sandwich:
         influence = inverse @ refitter.scores(white, position)
-        own = influence @ influence.T * jnp.sum(sample.rows.used) / refitter.df
-    second = refitter.point(position, own, converged)
+        own = influence @ influence.T * jnp.sum(dataset.rows.used) / refitter.df
+    second = wald.refitted(refitter, Solution(position, own, converged))
 
     def shifted(reported: jax.Array) -> jax.Array:
         step = inverse @ refitter.scores(refitter.whiten(design(reported)), position).sum(axis=1)
@@ -73,12 +65,9 @@ def _calibrate(structure: Structure, sample: Sample) -> wald.Point:
     return wald.checked(wald.Point(jnp.append(second.estimate, first.estimate), covariance, status))
 
 
-def estimate(
-    structure: Structure, sample: Sample, keys: np.ndarray, settings: Settings
-) -> Estimates:
-    refuse_fixed_outcome("calibration", sample)
-    points = over_rows(_calibrate, structure, run=settings.run, sample=sample, repeats=8)(sample)
-    return from_points(points, structure, sample)
+class Calibration(Estimator):
+    name, title = "calibration", "regression calibration"
 
-
-CALIBRATION = Method("regression calibration", estimate, wald.STATISTICS)
+    def estimate(self, structure: Structure, batch: Dataset, keys: np.ndarray) -> Estimate:
+        points = self.over(batch, _calibrate, structure, repeats=8)(batch)
+        return self.from_points(points, structure, batch)

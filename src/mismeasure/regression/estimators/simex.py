@@ -6,10 +6,8 @@ alone and takes most of the Monte Carlo error out of the extrapolation.
 """
 
 import dataclasses
-import functools
 import numbers
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,21 +15,15 @@ import numpy as np
 from jax import Array
 from scipy.special import chdtri
 
-from mismeasure.engine.batching import map_within_memory, take
+from mismeasure.engine.batching import map_within_memory
 from mismeasure.errors import InputError
-from mismeasure.posterior.parameters import Kind, Slot
+from mismeasure.posterior.parameters import Slot, Support, Values
+from mismeasure.posterior.settings import as_record
+from mismeasure.regression.dataset import Dataset
 from mismeasure.regression.estimators import extrapolants, wald
-from mismeasure.regression.estimators.base import (
-    Estimates,
-    Method,
-    Settings,
-    from_points,
-    over_rows,
-    refuse_fixed_outcome,
-)
-from mismeasure.regression.estimators.naive import Refitter, recorded_design
-from mismeasure.regression.preparation import Sample
-from mismeasure.regression.structure import ACCURACY, Structure, design_at
+from mismeasure.regression.estimators.base import Estimate, Estimator, Path
+from mismeasure.regression.refitting import Refitter, Solution, recorded_design
+from mismeasure.regression.structure import Structure
 
 INTERVALS = ("jackknife", "asymptotic", "bootstrap")
 BOOTSTRAP_DRAWS = 1000
@@ -72,83 +64,60 @@ class SimexOptions:
         object.__setattr__(self, "zeta", tuple(zeta))
 
 
-class Path(NamedTuple):
-    """The outcome's parameters at each ζ from 0 up, and the fitted curve from −1 up."""
+def _estimate_errors(structure: Structure, dataset: Dataset, sds: Array) -> tuple[Values, Values]:
+    """Each τ, and the sensitivity and specificity, with their variances.
 
-    means: Array
-    curve: Array
-
-
-class _Errors(NamedTuple):
-    """Each term's τ with its degrees of freedom, and the sensitivity and specificity."""
-
-    sd: Array
-    df: Array
-    accuracy: Array
-    validated: Array  # how many rows each accuracy rests on
-
-
-def _squares_by_row(sample: Sample) -> tuple[list[Array], list[Array]]:
-    pairs = list(zip(sample.rows.readings, sample.replication, strict=True))
-    squares = [each.within + each.compared * (each.mean - own.best) ** 2 for own, each in pairs]
-    return squares, [each.within_df + (each.compared > 0) for _, each in pairs]
-
-
-def _estimate_errors(sample: Sample) -> _Errors:
-    def unless_fixed(slot: Slot, estimate: Array) -> Array:
-        limits = sample.priors.limits[slot]
-        return jnp.where(limits.are(Kind.FIXED), limits.lower, estimate)
-
-    squares, df = (jnp.array([jnp.sum(each) for each in part]) for part in _squares_by_row(sample))
-    sd = [
-        unless_fixed(Slot("error_sd", j), jnp.sqrt(squares[j] / df[j]))[0] for j in range(len(df))
-    ]
-    accuracy, validated = jnp.zeros(0), jnp.zeros(0)
-    if sample.rows.misclassified is not None:
-        reading, truth, _ = sample.rows.misclassified
-        classes = (truth == jnp.array([[1], [0]])) & ~jnp.isnan(reading)
-        validated = classes.sum(axis=1)
-        accuracy = unless_fixed(ACCURACY, jnp.sum(classes & (reading == truth), axis=1) / validated)
-    return _Errors(jnp.array(sd), df, accuracy, validated)
+    A τ is as estimated where its entry in `sds` is NaN.
+    """
+    values, variances = {}, {}
+    for part, own, sd in zip(structure.measurements, dataset.replicates, sds, strict=True):
+        values[part.sd] = jnp.where(jnp.isnan(sd), jnp.sqrt(own.squares.sum() / own.df.sum()), sd)[
+            None
+        ]
+        variances[part.sd] = values[part.sd] ** 2 / (2 * own.df.sum())
+    if structure.binary and dataset.rows.categories:
+        slot, (count, right) = (
+            structure.binary.error.accuracy,
+            structure.binary.error.tally(dataset.rows.categories),
+        )
+        values[slot], variances[slot] = right / count, right * (count - right) / count**3
+    for slot, limits in dataset.priors.limits.items():
+        if slot in values:
+            values[slot] = jnp.where(limits.are(Support.FIXED), limits.lower, values[slot])
+    return values, variances
 
 
 def _noisier_design(
-    structure: Structure, sample: Sample, errors: _Errors, key: Array, normals: Array, zeta: Array
+    structure: Structure, dataset: Dataset, errors: Values, key: Array, normals: Array, zeta: Array
 ) -> Array:
     """`normals` blur the `me` terms, and `key` flips the `mc` term."""
-    rows = sample.rows
-    latents = [
-        each.recorded + sd * jnp.sqrt(zeta) * jnp.sqrt(jnp.nan_to_num(each.recorded_noise)) * normal
-        for each, sd, normal in zip(sample.replication, errors.sd, normals, strict=True)
-    ]
-    if rows.misclassified is not None:
-        # The misclassification matrix to the power ζ (Küchenhoff, Mwalili and Lesaffre 2006).
-        reading, youden = jnp.nan_to_num(rows.misclassified.reading), errors.accuracy.sum() - 1
-        share = (1 - youden**zeta) / jnp.maximum(1 - youden, 1e-12)
-        chance = share * (1 - jnp.where(reading == 1, errors.accuracy[0], errors.accuracy[1]))
-        flipped = jax.random.uniform(key, reading.shape) < chance
-        rows = rows.given(jnp.where(flipped, 1 - reading, reading))
-    return design_at(structure, rows, latents)
+    rows, latents = dataset.rows, []
+    for part, own, normal in zip(structure.measurements, dataset.replicates, normals, strict=True):
+        sd = errors[part.sd][0] * jnp.sqrt(own.unit / own.present.sum(axis=0).clip(1))
+        latents.append(own.recorded + sd * jnp.sqrt(zeta) * normal)
+    if structure.binary and rows.categories:
+        rows = rows.given(structure.binary.error.noisier(key, errors, rows.categories, zeta))
+    return structure.design(rows, latents)
 
 
 def _extrapolate(
-    structure: Structure, options: SimexOptions, sample: Sample, key: Array, errors: _Errors
+    structure: Structure, options: SimexOptions, dataset: Dataset, key: Array, errors: Values
 ) -> tuple[wald.Point, Path]:
-    design = recorded_design(structure, sample)
-    refitter = Refitter.around(structure.family, sample.rows, design)
+    design = recorded_design(structure, dataset)
+    refitter = Refitter.around(structure, dataset.rows, design)
     naive = refitter.solve(refitter.whiten(design), refitter.start)
     asymptotic = options.interval == "asymptotic"
     blurring, flipping = jax.random.split(key)
     pairs = (options.copies + 1) // 2
     normals = jax.random.normal(
-        blurring, (pairs, len(structure.terms), design.shape[1]), jnp.float32
+        blurring, (pairs, len(structure.measurements), design.shape[1]), jnp.float32
     )
 
     def at(starts: Array, zeta: Array) -> tuple[Array, tuple[Array, ...]]:
-        def refit(pair: tuple[Array, Array]) -> tuple[Any, Any]:
+        def refit(pair: tuple[Array, Array]) -> tuple[Solution, Array | int]:
             copy, start = pair
             noise = jax.random.fold_in(flipping, copy), (1 - 2 * (copy % 2)) * normals[copy // 2]
-            white = refitter.whiten(_noisier_design(structure, sample, errors, *noise, zeta))
+            white = refitter.whiten(_noisier_design(structure, dataset, errors, *noise, zeta))
             found = refitter.solve_nearby(white, start)
             return found, found.covariance @ refitter.scores(
                 white, found.position
@@ -157,7 +126,7 @@ def _extrapolate(
         found, influence = map_within_memory(
             refit, (jnp.arange(len(starts)), starts), 4 * design.size
         )
-        between = jnp.atleast_2d(jnp.cov(found.position.T, bias=bool(structure.terms)))
+        between = jnp.atleast_2d(jnp.cov(found.position.T, bias=bool(structure.measurements)))
         variance = influence.mean(0) if asymptotic else found.covariance.mean(0) - between
         return found.position, (found.position.mean(0), variance, found.converged.all())
 
@@ -177,14 +146,16 @@ def _extrapolate(
     )
     variance = jnp.tensordot(extrapolants.weights(kind, zeta, -1, curvature, True), variances, 1)
     covariance = variance @ variance.T if asymptotic else variance
-    path = Path(jax.vmap(refitter.report)(means), jax.vmap(refitter.report)(curve))
-    return refitter.point(curve[0], covariance, converged.all()), path
+    path = Path(
+        jnp.asarray(zeta), jax.vmap(refitter.report)(means), jax.vmap(refitter.report)(curve)
+    )
+    return wald.refitted(refitter, Solution(curve[0], covariance, converged.all())), path
 
 
-def _bootstrap_ends(most: int, sample: Sample, key: Array) -> Array:
+def _bootstrap_ends(most: int, dataset: Dataset, key: Array) -> Array:
     """(end, term): percentile bootstrap limits for τ, from up to `most` rows that show it."""
     ends = []
-    for j, (squares, df) in enumerate(zip(*_squares_by_row(sample), strict=True)):
+    for j, (squares, df) in enumerate((each.squares, each.df) for each in dataset.replicates):
         count, (showing,) = jnp.sum(df > 0), jnp.nonzero(df > 0, size=most)
         own = jax.random.fold_in(jax.random.split(key)[1], j)
         picks = jax.random.uniform(own, (BOOTSTRAP_DRAWS, most), jnp.float32)
@@ -195,71 +166,71 @@ def _bootstrap_ends(most: int, sample: Sample, key: Array) -> Array:
 
 
 def _simex(
-    structure: Structure, options: SimexOptions, sample: Sample, key: Array, sd: Array
-) -> tuple[wald.Point, Path, Array]:
-    """With each free τ at `sd`, or as estimated where that is NaN. Also gives their df."""
-    errors = _estimate_errors(sample)
-    slots = [slot for slot in structure.sizes if slot.role in ("error_sd", "accuracy")]
-    free = np.array([k is not Kind.FIXED for s in slots for k in sample.priors.limits[s].kinds])
-    sd = jnp.where(free[: len(sd)] & ~jnp.isnan(sd), sd, errors.sd)
-    copying = jax.random.split(key)[0]
-    point, path = _extrapolate(structure, options, sample, copying, errors._replace(sd=sd))
-    binomial = errors.accuracy * (1 - errors.accuracy) / errors.validated
-    variance = jnp.append(sd**2 / (2 * errors.df), binomial)[free]
+    structure: Structure, options: SimexOptions, dataset: Dataset, key: Array, sds: Array
+) -> tuple[wald.Point, Path]:
+    errors, variances = _estimate_errors(structure, dataset, sds)
+    point, path = _extrapolate(structure, options, dataset, jax.random.split(key)[0], errors)
+    estimate, variance = (dataset.priors.pack(errors, each) for each in (errors, variances))
     point = point._replace(
-        estimate=jnp.append(point.estimate, jnp.append(sd, errors.accuracy)[free]),
+        estimate=jnp.append(point.estimate, estimate),
         covariance=jax.scipy.linalg.block_diag(point.covariance, jnp.diag(variance)),
     )
-    return wald.checked(point), path, errors.df[free[: len(sd)]]
+    return wald.checked(point), path
 
 
-def estimate(
-    structure: Structure, sample: Sample, keys: np.ndarray, settings: Settings
-) -> Estimates:
-    options, over = settings.options, functools.partial(over_rows, run=settings.run, sample=sample)
-    _refuse_undefined(structure, options)
-    refuse_fixed_outcome("simex", sample)
-    if options.copies * sample.rows.used.shape[1] * max(1, len(structure.terms)) > MOST_NOISE:
-        raise InputError(
-            f"Copies times rows times me() terms may be {MOST_NOISE:,} at most. Lower `copies`."
+@dataclasses.dataclass(frozen=True)
+class Simex(Estimator):
+    name, title = "simex", "SIMEX"
+    models_truth = False
+
+    options: SimexOptions = SimexOptions()
+
+    def with_options(self, options: object) -> "Simex":
+        return dataclasses.replace(self, options=as_record(options, SimexOptions))
+
+    def slots(self, structure: Structure) -> list[Slot]:
+        accuracy = [structure.binary.error.accuracy] if structure.binary else []
+        return [*structure.outcome_slots, *(each.sd for each in structure.measurements), *accuracy]
+
+    def obstacle(self, structure: Structure, whole: Dataset) -> str | None:
+        for part in structure.measurements:
+            if part.has_limit or not part.takes_noise:
+                what = "a detection limit" if part.has_limit else f"{part.name} error"
+                return f"method='simex' is not defined for {what}. Use bayes, ml or calibration."
+        if structure.binary and self.options.interval == "bootstrap":
+            return "SIMEX's interval='bootstrap' is not defined for mc(). Use jackknife."
+        return super().obstacle(structure, whole)
+
+    def estimate(self, structure: Structure, batch: Dataset, keys: np.ndarray) -> Estimate:
+        options, terms = self.options, len(structure.measurements)
+        if options.copies * batch.rows.used.shape[1] * max(1, terms) > MOST_NOISE:
+            raise InputError(
+                f"Copies times rows times me() terms may be {MOST_NOISE:,} at most. Lower `copies`."
+            )
+        if options.interval == "bootstrap":
+            options = dataclasses.replace(options, interval="jackknife")
+        fit = self.over(batch, _simex, structure, options, repeats=options.copies)
+        point, path = fit(batch, keys, np.full((len(keys), terms), np.nan))
+        found = self.from_points(point, structure, batch)._replace(path=path)
+        summary, first = found.summary, path.means.shape[-1]
+        free = [
+            each.term for each in structure.measurements if len(batch.priors.limits[each.sd].free)
+        ]
+        for place, j in enumerate(free, first):
+            df = batch.replicates[j].df.sum(axis=1, keepdims=True)
+            summary[:, place, 2:] = summary[:, place, :1] * np.sqrt(df / chdtri(df, [0.025, 0.975]))
+        if self.options.interval != "bootstrap":
+            return found
+
+        most = max(int(np.sum(each.df > 0, axis=1).max()) for each in batch.replicates)
+        bootstrap = self.over(
+            batch, _bootstrap_ends, 1 << max(4, (most - 1).bit_length()), repeats=100
         )
-    ends: Any = []
-    if options.interval == "bootstrap":
-        most = max(int(np.sum(df > 0, axis=1).max()) for df in _squares_by_row(sample)[1])
-        bootstrap = over(_bootstrap_ends, 1 << max(4, (most - 1).bit_length()), repeats=100)
-        ends = bootstrap(sample, keys).swapaxes(0, 1)
-        options = dataclasses.replace(options, interval="jackknife")
-    fit = over(_simex, structure, options, repeats=options.copies)
-    point, paths, df = fit(sample, keys, np.full((len(keys), len(structure.terms)), np.nan))
-    path = np.array([0, *options.zeta]), take(paths, 0)
-    found = from_points(point, structure, sample, SIMEX.roles, path)
-
-    summary, status = found.summary, found.status
-    sds = slice(paths.means.shape[-1], paths.means.shape[-1] + df.shape[1])
-    df = df[..., None]
-    summary[:, sds, 2:] = summary[:, sds, :1] * np.sqrt(df / chdtri(df, [0.025, 0.975]))
-    if len(ends):
         low, high = (
-            from_points(fit(sample, keys, end)[0], structure, sample, SIMEX.roles) for end in ends
+            self.from_points(fit(batch, keys, end)[0], structure, batch)
+            for end in bootstrap(batch, keys).swapaxes(0, 1)
         )
-        both = np.array([low.summary, high.summary])
+        both, sds = np.array([low.summary, high.summary]), slice(first, first + len(free))
         summary[..., 2], summary[..., 3] = both[..., 2].min(0), both[..., 3].max(0)
         summary[:, sds, 2:] = np.moveaxis(both[:, :, sds, 0], 0, -1)
-        status = np.max([status, low.status, high.status], axis=0)
-    return found._replace(status=status)
-
-
-def _refuse_undefined(structure: Structure, options: SimexOptions) -> None:
-    for term in structure.terms:
-        if term.error in ("berkson", "calibrated") or term.has_limit:
-            what = "a detection limit" if term.has_limit else f"{term.error} error"
-            raise InputError(
-                f"method='simex' is not defined for {what}. Use bayes, ml or calibration."
-            )
-    if structure.prevalence is not None and options.interval == "bootstrap":
-        raise InputError("SIMEX's interval='bootstrap' is not defined for mc(). Use jackknife.")
-
-
-SIMEX = Method(
-    "SIMEX", estimate, wald.STATISTICS, ("coefficients", "scale", "error_sd", "accuracy")
-)
+        return found._replace(status=np.max([found.status, low.status, high.status], axis=0))

@@ -1,7 +1,8 @@
 """Summaries from an estimate and its covariance."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,6 +11,7 @@ from scipy.special import expit, logit, stdtrit
 from mismeasure.engine.base import Status
 from mismeasure.posterior.parameters import Slot
 from mismeasure.posterior.priors import Priors
+from mismeasure.regression.refitting import Refitter, Solution
 
 STATISTICS = ("estimate", "sd", "lower", "upper")
 
@@ -36,7 +38,7 @@ class Scales(NamedTuple):
         lower = np.concatenate([np.asarray(each.lower)[each.free] for each in limits])
         return cls(lower, np.concatenate([np.asarray(each.upper)[each.free] for each in limits]))
 
-    def move(self, estimate: Any, step: Any) -> np.ndarray:
+    def move(self, estimate: np.ndarray, step: np.ndarray) -> np.ndarray:
         """estimate + step to first order, but taken on the scale that keeps it within limits."""
         with np.errstate(all="ignore"):
             above, width = estimate - self.lower, self.upper - self.lower
@@ -47,6 +49,13 @@ class Scales(NamedTuple):
             [self.upper < np.inf, self.lower > -np.inf], [bounded, positive], estimate + step
         )
         return np.where(step == 0, estimate, moved)
+
+
+def refitted(refitter: Refitter, solution: Solution) -> Point:
+    position, covariance, converged = solution
+    jacobian = jax.jacfwd(refitter.report)(position)
+    status = jnp.where(converged, Status.OK, Status.NO_MODE)
+    return Point(refitter.report(position), jacobian @ covariance @ jacobian.T, status)
 
 
 def summarise(point: Point, scales: Scales) -> np.ndarray:

@@ -1,35 +1,26 @@
 """Find groups whose outcomes all lie on one side, so that the data bound them on one side only."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 
-from mismeasure.regression.formula.problem import Problem
-from mismeasure.regression.outcomes.families import Binomial, Poisson
+from mismeasure.engine.batching import take
+from mismeasure.regression.formula.encoded import Encoded
 
 MOST_NAMED = 5
 
 
-def eventless_groups(problem: Problem, bayes: bool) -> list[str]:
+def eventless_groups(encoded: Encoded, bayes: bool) -> list[str]:
     """A sentence for each category, or whole data set, with no events."""
-    rows: Any = problem.whole.rows
-    family, table = problem.layout.structure.family, problem.table
-    lower, upper, _ = (part if part is None else part[rows.used] for part in rows.response)
-    sides = {}
-    if isinstance(family, Binomial | Poisson):
-        sides["no events"] = lower == 0
-    if isinstance(family, Binomial):
-        sides["only events"] = lower == 1
-    if upper is not None:
-        sides = {"no events": upper == np.inf, "only left-censored rows": lower == -np.inf}
+    rows, outcome, table = encoded.whole.rows, encoded.structure.outcome, encoded.table
+    response = take(rows.response, rows.used)
+    lower, sides = response.lower, outcome.one_sided(response)
     if not sides:
         return []
 
-    group = table.group[problem.positions[rows.used]]
+    group = table.group[encoded.positions[rows.used]]
     splits = {"": (np.zeros(len(group), int), [None])}
-    for name, column in problem.covariates.items():
-        if name in problem.layout.categorical or column.isin((0, 1)).all():
+    for name, column in encoded.covariates.items():
+        if name in encoded.layout.categorical or column.isin((0, 1)).all():
             splits[str(name)] = pd.factorize(column)  # type: ignore[assignment]
     found, settled = [], set(table.faults)
     for name, (codes, levels) in splits.items():
@@ -45,8 +36,8 @@ def eventless_groups(problem: Problem, bayes: bool) -> list[str]:
                     f"{'The group ' + ', '.join(where) if where else 'The data set'} has {lack}"
                 )
                 settled |= set() if name else {own}
-    if isinstance(family, Binomial) and table.by is None and not found:
-        for name, column in problem.covariates.select_dtypes(float).items():
+    if outcome.is_binary and table.by is None and not found:
+        for name, column in encoded.covariates.select_dtypes(float).items():
             cases, others = column[lower == 1], column[lower == 0]
             if cases.min() >= others.max() or cases.max() <= others.min():
                 found.append(f"Column {name!r} separates the outcomes")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from mismeasure.formulas.responses import tie_across_rows
 from mismeasure.laws import Response
-from mismeasure.regression.formula.responses import tie_across_rows
 from mismeasure.tables.table import Table
 
 SHUFFLES = 4

@@ -1,18 +1,18 @@
 """Rows to predict for, encoded as the fitted ones were."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 import pandas as pd
 
-from mismeasure.engine.batching import take
 from mismeasure.errors import InputError
 from mismeasure.laws import Response
-from mismeasure.regression.formula.design import Layout
+from mismeasure.regression.dataset import Categories, Rows
+from mismeasure.regression.formula.layout import Layout
+from mismeasure.regression.formula.padding import at_rows
 from mismeasure.regression.formula.readings import read_binary, read_measured
-from mismeasure.regression.structure import Misclassified, Rows, Structure, design_at
-from mismeasure.tables.table import Learnt, Table
+from mismeasure.regression.structure import Structure
+from mismeasure.tables.table import Table
 
 
 class NewRows(NamedTuple):
@@ -23,7 +23,7 @@ class NewRows(NamedTuple):
 
 
 def read_new_rows(
-    layout: Layout, learnt: Learnt, data: Any, given: str | None, as_recorded: bool = False
+    layout: Layout, data: object, given: str | None, as_recorded: bool = False
 ) -> NewRows:
     """`given` is "readings" or "truth"; left out, it is whichever the data's columns allow.
 
@@ -55,55 +55,38 @@ def read_new_rows(
         index=pd.RangeIndex(len(table)),
     )
     offset = formula.offset(table)
-    measured, binary, known = [], None, []
+    structure, replicates, categories, known = layout.structure, [], None, []
+    gaps = [frame.isna().any(axis=1).to_numpy(bool)]
     if given == "truth":
         known = [table.numbers_or_truth(name) for name in formula.latent_names]
-        for j, term in enumerate(formula.measured):
-            if term.error == "multiplicative":
-                known[j] = np.log(np.where(known[j] > 0, known[j], np.nan))
+        for part in structure.measurements:
+            known[part.term] = part.latent(known[part.term])
     else:
-        measured = [read_measured(term, table) for term in formula.measured]
-        binary = read_binary(formula.binary, table) if formula.binary else None
+        replicates = [read_measured(term, table, fitting=False) for term in formula.measured]
+        categories = read_binary(formula.binary, table) if formula.binary else None
         if as_recorded:
-            known = [each.recorded + 0 * each.recorded_noise for _, each in measured]
-            known += [binary[0]] if binary else []
-    unassigned = [
-        ~r.seen
-        for (r, _), t in zip(measured, formula.measured, strict=False)
-        if t.error == "berkson"
+            known = [np.where(each.is_read, each.recorded, np.nan) for each in replicates]
+            known += [categories.reading] if categories else []
+    readings = [
+        part.reduce(own) for part, own in zip(structure.measurements, replicates, strict=False)
     ]
-    gaps: list[Any] = [
-        frame.isna().any(axis=1),
-        *unassigned,
-        *(np.isnan(x) for x in [*known, offset] if x is not None),
-    ]
-    complete = ~np.any(gaps, axis=0)
+    gaps += [~own.seen for j, own in enumerate(readings) if j not in structure.exposure.modelled]
+    complete = ~np.any(gaps + [np.isnan(x) for x in [*known, offset] if x is not None], axis=0)
     if not complete.any():
         raise InputError("Every new row has a missing value.")
 
     labels = pd.DataFrame(
         {n: c.to_numpy() for n, c in table.columns.items() if n not in table.absent}, table.index
     )
-    frame = frame[complete]
+    frame, kept = frame[complete], np.flatnonzero(complete)
+    offset, readings, categories, known = at_rows((offset, readings, categories, known), kept)
     columns = layout.columns(frame)
-    change = layout.columns(frame, binary=1.0) - columns if formula.binary else None
-    rows = Rows(
-        used=np.ones(len(frame), bool),
-        columns=columns,
-        response=Response(np.zeros(len(frame))),
-        offset=take(offset, complete),
-        readings=tuple(take(readings, complete) for readings, _ in measured),
-        misclassified=Misclassified(binary[0][complete], binary[1][complete], change)
-        if binary
-        else None,
-        curves=layout.curves,
-    )
-    if not known and formula.latent_names:
-        return NewRows(labels, complete, layout.structure, rows)
-    known = take(known, complete)
-    if change is not None:
-        rows = rows._replace(columns=columns + known.pop() * change)
-    with jax.enable_x64(True):
-        design = np.asarray(design_at(layout.structure, rows, known))
-    exact = Rows(rows.used, design, rows.response, rows.offset)
-    return NewRows(labels, complete, layout.structure.exact(), exact)
+    if formula.binary:
+        categories = categories or Categories(None, None, None)
+        categories = categories._replace(change=layout.columns(frame, binary=1.0) - columns)
+    used, response = np.ones(len(frame), bool), Response(np.zeros(len(frame)))
+    rows = Rows(used, columns, response, offset, tuple(readings), categories, layout.curves)
+    if not known and formula.terms:
+        return NewRows(labels, complete, structure, rows)
+    design = structure.design(rows.given(known[-1]) if known else rows, known)
+    return NewRows(labels, complete, structure.exact(), Rows(used, design, response, offset))

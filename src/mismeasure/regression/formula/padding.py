@@ -1,24 +1,36 @@
 """Split a table's groups into batches of one length, so that each batch compiles once."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from mismeasure.engine.batching import padded_length, repeat
-from mismeasure.regression.preparation import Sample
-from mismeasure.regression.structure import Curves
+from mismeasure.regression.dataset import Dataset
 from mismeasure.tables.table import Table
 
 ROWS_WORTH_A_COMPILATION = 100_000
+Tree = TypeVar("Tree")
 
 
 class Batch(NamedTuple):
     groups: np.ndarray
-    sample: Sample
+    datasets: Dataset
 
 
-def pad(whole: Sample, group: np.ndarray, table: Table, curves: Curves | None) -> list[Batch]:
+def at_rows(tree: Tree, index: np.ndarray) -> Tree:
+    """Those rows of each array. An `index` of (data set, row) gives a batch."""
+
+    def gather(array: np.ndarray) -> np.ndarray:
+        in_order = index.size == array.shape[-1] and np.array_equal(index.ravel(), range_)
+        taken = array.reshape(*array.shape[:-1], *index.shape) if in_order else array[..., index]
+        return taken if index.ndim == 1 else np.moveaxis(taken, -2, 0)
+
+    range_ = np.arange(index.size)
+    return jax.tree.map(gather, tree)
+
+
+def pad(whole: Dataset, group: np.ndarray, table: Table) -> list[Batch]:
     """The groups in batches of one length. Short groups join longer ones while that is cheap."""
     order = np.argsort(group, kind="stable")
     sizes = np.bincount(group, minlength=len(table.labels))
@@ -39,17 +51,18 @@ def pad(whole: Sample, group: np.ndarray, table: Table, curves: Curves | None) -
     for length, groups in members.items():
         real = np.arange(length) < sizes[groups, None]
         index = order[starts[groups, None] + np.arange(length) * real]
-        by_row = whole._replace(priors=None)  # type: ignore[arg-type]
-        gathered = jax.tree.map(lambda array, i=index: np.moveaxis(array[..., i], -2, 0), by_row)
-        sample = _silence_padding(gathered, real, whole)
-        priors, repeated = repeat((whole.priors, curves), len(groups))
-        sample = sample._replace(priors=priors, rows=sample.rows._replace(curves=repeated))
-        batches.append(Batch(np.array(groups), sample))
+        by_row = whole.rows._replace(curves=None), whole.replicates, whole.pattern
+        rows, replicates, pattern = at_rows(by_row, index)
+        priors, stated, curves = repeat(
+            (whole.priors, whole.stated, whole.rows.curves), len(groups)
+        )
+        padded = Dataset(rows._replace(curves=curves), replicates, priors, stated, pattern)
+        batches.append(Batch(np.array(groups), _silence_padding(padded, real, whole)))
     return batches
 
 
-def _silence_padding(sample: Sample, real: np.ndarray, whole: Sample) -> Sample:
-    rows, readings = sample.rows, []
+def _silence_padding(batch: Dataset, real: np.ndarray, whole: Dataset) -> Dataset:
+    rows, readings = batch.rows, []
     for each, everyone in zip(rows.readings, whole.rows.readings, strict=True):
         if each.non_detects is not None:
             each = each._replace(non_detects=each.non_detects * real)
@@ -57,17 +70,10 @@ def _silence_padding(sample: Sample, real: np.ndarray, whole: Sample) -> Sample:
             each = each._replace(seen=each.seen[:, :1], noise=each.noise[:, :1])
         readings.append(each)
     rows = rows._replace(used=rows.used & real, readings=tuple(readings))
-    if rows.misclassified is not None:
-        reading, truth = np.where(real, rows.misclassified[:2], np.nan)
-        rows = rows._replace(
-            misclassified=rows.misclassified._replace(reading=reading, truth=truth)
-        )
-    replication = tuple(
-        each._replace(
-            compared=each.compared * real,
-            within=each.within * real,
-            within_df=each.within_df * real,
-        )
-        for each in sample.replication
-    )
-    return sample._replace(rows=rows, replication=replication)
+    if rows.categories is not None:
+        reading, truth = np.where(real, rows.categories[:2], np.nan)
+        rows = rows._replace(categories=rows.categories._replace(reading=reading, truth=truth))
+    replicates = [
+        each._replace(detected=each.detected & real[:, None]) for each in batch.replicates
+    ]
+    return batch._replace(rows=rows, replicates=tuple(replicates))

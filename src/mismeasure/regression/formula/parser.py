@@ -1,20 +1,24 @@
-"""Read a formula: formulaic's grammar, plus the terms for error, censoring and offsets."""
+"""Read a regression's formula: its terms for error, and its offsets."""
 
 import ast
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, get_args
+from typing import TypeVar
 
+import numpy as np
 from formulaic.formula import SimpleFormula
-from formulaic.parser.types import Factor
-from formulaic.parser.types import Term as FormulaicTerm
 
 from mismeasure.errors import InputError
 from mismeasure.formulas.expressions import Column, Expression, called
-from mismeasure.formulas.grammar import bind_arguments, expression_of, read_formula
-from mismeasure.regression.structure import ErrorType
+from mismeasure.formulas.grammar import bind_arguments, expression_of
+from mismeasure.formulas.responses import LeftSide
+from mismeasure.formulas.terms import columns_of, parse_covariates, rewrite, split_formula
+from mismeasure.posterior.settings import one_of
+from mismeasure.regression.measurement import ERRORS
+from mismeasure.regression.measurement.base import Measurement
 from mismeasure.tables.table import Table
+
+Constant = TypeVar("Constant", str, float, bool)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +30,14 @@ class Measured:
     reference: Expression | None
     sd: Expression | None
     lod: Expression | None
-    error: ErrorType
+    error: str
+
+    @property
+    def expressions(self) -> list[Expression]:
+        return list(filter(None, [*self.readings, self.reference, self.sd, self.lod]))
+
+    def part(self, place: int = 0) -> Measurement:
+        return ERRORS[self.error](place, len(self.readings), bool(self.reference), bool(self.lod))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,20 +50,15 @@ class Binary:
     sensitivity: float | None
     specificity: float | None
 
-
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """The left-hand side: `kind` is the function called there, or "plain"."""
-
-    text: str
-    kind: str
-    parts: dict[str, Expression]
+    @property
+    def expressions(self) -> list[Expression]:
+        return list(filter(None, [self.reading, self.reference]))
 
 
 @dataclasses.dataclass(frozen=True)
 class Formula:
     text: str
-    outcome: Outcome
+    outcome: LeftSide
     predictors: SimpleFormula  # with each me() and mc() replaced by a column of its name
     exposure: SimpleFormula | None
     measured: tuple[Measured, ...]
@@ -61,35 +67,36 @@ class Formula:
     factors: dict[str, Expression]  # those of `predictors` and `exposure`, by their text
 
     @property
+    def terms(self) -> list[Measured | Binary]:
+        return [term for term in (*self.measured, self.binary) if term]
+
+    @property
     def latent_names(self) -> list[str]:
-        return [term.name for term in (*self.measured, self.binary) if term]
+        return [term.name for term in self.terms]
 
     @property
     def covariates(self) -> list[str]:
         """The columns that error-free terms use."""
-        names = dict.fromkeys(name for factor in self.factors.values() for name in factor.columns)
-        return [name for name in names if name not in self.latent_names]
+        return [name for name in columns_of(self.factors.values()) if name not in self.latent_names]
 
     @property
     def reading_columns(self) -> list[str]:
         """The columns that me() and mc() terms use."""
-        parts: list[Expression] = []
-        for term in self.measured:
-            parts += filter(None, [*term.readings, term.reference, term.sd, term.lod])
-        if self.binary:
-            parts += filter(None, [self.binary.reading, self.binary.reference])
-        return list(dict.fromkeys(name for part in parts for name in part.columns))
+        return columns_of(each for term in self.terms for each in term.expressions)
 
     @property
     def columns(self) -> list[str]:
-        own = [
-            name for part in [*self.outcome.parts.values(), *self.offsets] for name in part.columns
-        ]
+        own = columns_of([*self.outcome.parts.values(), *self.offsets])
         return list(dict.fromkeys([*own, *self.reading_columns, *self.covariates]))
 
-    def offset(self, table: Table) -> Any:
-        """Each row's offset, or None if there is none."""
-        return sum(each.numbers(table) for each in self.offsets) if self.offsets else None
+    @property
+    def learns(self) -> bool:
+        """Whether a row's terms may depend on other rows, as knots and scalings do."""
+        own = [*self.outcome.parts.values(), *self.offsets, *self.factors.values()]
+        return any(each.learns for each in own + [e for t in self.terms for e in t.expressions])
+
+    def offset(self, table: Table) -> np.ndarray | None:
+        return np.sum([each.numbers(table) for each in self.offsets], 0) if self.offsets else None
 
 
 def parse_formula(text: str, exposure: str | None = None) -> Formula:
@@ -100,81 +107,50 @@ def parse_formula(text: str, exposure: str | None = None) -> Formula:
 
 @functools.lru_cache(maxsize=128)
 def _parse_formula(text: str, exposure: str | None) -> Formula:
-    parsed = read_formula(text)
-    left, right = getattr(parsed, "lhs", None), getattr(parsed, "rhs", None)
-    if not isinstance(right, SimpleFormula) or not isinstance(left, SimpleFormula):
-        raise InputError(f"{text!r} must have the form 'outcome ~ terms', with no '|'.")
-    if [len(term.factors) for term in left] != [1]:
-        raise InputError(f"{text!r} must have one outcome. For arithmetic, write I(a + b) ~ ...")
-    rewriter = _Rewriter()
-    predictors = rewriter.rewrite(right)
+    (left, right), finder = split_formula(text), _TermFinder()
+    if any(called(n) in ("me", "mc") for each in left.parts.values() for n in ast.walk(each.tree)):
+        raise InputError("me() and mc() mark covariates. A mismeasured outcome is not supported.")
+    trees = {term: expression_of(term.factors[0]).tree for term in right if len(term.factors) == 1}
+    offsets = {term: tree for term, tree in trees.items() if called(tree) == "offset"}
+    predictors, factors = rewrite([term for term in right if term not in offsets], finder.visit)
     if not len(predictors):
         raise InputError(f"{text!r} has no coefficient to estimate.")
     exposure_terms = None
     if exposure is not None:
-        if not rewriter.latent:
+        if not finder.latent:
             raise InputError("`exposure` describes an me() or mc() term, and the formula has none.")
-        exposure_terms = parse_covariates(exposure, "exposure")
-        rewriter.factors |= exposure_terms[1]
+        exposure_terms, own = parse_covariates(exposure, "exposure")
+        factors |= own
+        finder.plain_columns.update(columns_of(own.values()))
+    binary = [term for term in finder.latent.values() if isinstance(term, Binary)]
+    if len(binary) > 1:
+        raise InputError("Only one mc() term is supported.")
     formula = Formula(
         text=text,
-        outcome=_outcome(expression_of(left[0].factors[0])),
+        outcome=left,
         predictors=predictors,
-        exposure=exposure_terms[0] if exposure_terms else None,
-        measured=tuple(term for term in rewriter.latent.values() if isinstance(term, Measured)),
-        binary=next((term for term in rewriter.latent.values() if isinstance(term, Binary)), None),
-        offsets=tuple(rewriter.offsets),
-        factors=rewriter.factors,
+        exposure=exposure_terms,
+        measured=tuple(term for term in finder.latent.values() if isinstance(term, Measured)),
+        binary=binary[0] if binary else None,
+        offsets=tuple(bind_arguments(lambda value: value, tree) for tree in offsets.values()),
+        factors=factors,
     )
-    plain = rewriter.plain_columns.union(
-        *(factor.columns for factor in (exposure_terms[1].values() if exposure_terms else ()))
-    )
-    for name in plain.intersection(formula.latent_names):
+    for name in finder.plain_columns.intersection(formula.latent_names):
         raise InputError(
             f"{name!r} is both a mismeasured term and a plain one. Write the whole me() or mc() "
             "term in each place, or tell them apart with name=."
         )
-    _refuse_extra_integrals(formula, rewriter)
+    refuse_unserved(formula)
     return formula
 
 
-def parse_covariates(text: str, argument: str) -> tuple[SimpleFormula, dict[str, Expression]]:
-    """A one-sided formula of error-free terms, and its factors."""
-    parsed, rewriter = read_formula(text), _Rewriter()
-    if not isinstance(parsed, SimpleFormula):
-        raise InputError(f"`{argument}` must be one-sided, such as '~ age + sex', not {text!r}.")
-    terms = rewriter.rewrite(parsed)
-    if rewriter.latent or rewriter.offsets:
-        raise InputError(f"`{argument}` takes only error-free terms: no me(), mc() or offset().")
-    return terms, rewriter.factors
-
-
-class _Rewriter(ast.NodeTransformer):
-    """Takes me(), mc() and offset() out of a right-hand side."""
+class _TermFinder(ast.NodeTransformer):
+    """Puts a column of its name in place of each me() and mc()."""
 
     def __init__(self) -> None:
         self.latent: dict[str, Measured | Binary] = {}
         self.calls: dict[str, str] = {}
-        self.offsets: list[Expression] = []
-        self.factors: dict[str, Expression] = {}
         self.plain_columns: set[str] = set()
-
-    def rewrite(self, formula: SimpleFormula) -> SimpleFormula:
-        terms = []
-        for term in formula:
-            tree = expression_of(term.factors[0]).tree
-            if called(tree) == "offset" and len(term.factors) == 1:
-                self.offsets.append(bind_arguments(lambda value: value, tree))
-            else:
-                terms.append(FormulaicTerm([self._factor(factor) for factor in term.factors]))
-        return SimpleFormula(terms)
-
-    def _factor(self, factor: Factor) -> Factor:
-        if factor.eval_method is Factor.EvalMethod.LITERAL:
-            return factor
-        expression = Expression(self.visit(expression_of(factor).tree))
-        self.factors[str(expression)] = expression
-        return Factor(str(expression), eval_method="lookup" if expression.column else "python")
 
     def visit_Column(self, node: Column) -> Column:
         self.plain_columns.add(node.id)
@@ -196,7 +172,7 @@ class _Rewriter(ast.NodeTransformer):
         return Column(term.name, ast.Load())
 
 
-def _constant(argument: Expression | None, name: str, kind: type) -> Any:
+def _constant(argument: Expression | None, name: str, kind: type[Constant]) -> Constant | None:
     if argument is None:
         return None
     value = None if argument.columns else argument.apply({})
@@ -219,21 +195,10 @@ def _me(
     sources = [each.source for each in (*readings, reference) if each]
     if len(set(sources)) < len(sources):
         raise InputError(f"me({', '.join(sources)}) has the same column twice. Use each once.")
-    kind: Any = _constant(error, "error", str) or "classical"
-    term = Measured(
+    kind = one_of("error", _constant(error, "error", str) or "classical", ERRORS)
+    return Measured(
         _constant(name, "name", str) or str(readings[0]), readings, reference, sd, lod, kind
     )
-    if kind not in get_args(ErrorType):
-        raise InputError(f"error={kind!r} is not one of {', '.join(get_args(ErrorType))}.")
-    if kind == "calibrated" and reference is None:
-        raise InputError(f"Calibrated error in {term.name!r} needs reference=, the true values.")
-    if kind == "berkson" and len(readings) > 1:
-        raise InputError(
-            f"Berkson error in {term.name!r} takes one assigned value, not replicates."
-        )
-    if kind in ("berkson", "calibrated") and lod is not None:
-        raise InputError(f"lod= is not supported with {kind} error, in {term.name!r}.")
-    return term
 
 
 def _mc(
@@ -250,41 +215,21 @@ def _mc(
     )
     if not all(0 < value <= 1 for value in accuracy if value is not None):
         raise InputError("sensitivity= and specificity= are probabilities: above 0, and 1 at most.")
-    if None not in accuracy and sum(accuracy) <= 1:
+    if sum(value or 1.1 for value in accuracy) <= 1:
         raise InputError("sensitivity= and specificity= must sum to more than 1, which is chance.")
     return Binary(_constant(name, "name", str) or str(reading), reading, reference, *accuracy)
 
 
-_OUTCOMES: dict[str | None, Callable[..., dict[str, Expression | None]]] = {
-    "Surv": lambda time, event=None, *, entry=None: {"time": time, "event": event, "entry": entry},
-    "Censored": lambda value, *, left=None, right=None: {
-        "value": value,
-        "left": left,
-        "right": right,
-    },
-    "Interval": lambda lower, upper, *, entry=None: {
-        "lower": lower,
-        "upper": upper,
-        "entry": entry,
-    },
-}
-
-
-def _outcome(expression: Expression) -> Outcome:
-    if any(called(node) in ("me", "mc") for node in ast.walk(expression.tree)):
-        raise InputError("me() and mc() mark covariates. A mismeasured outcome is not supported.")
-    kind = called(expression.tree)
-    if kind is None or kind not in _OUTCOMES:
-        return Outcome(str(expression), "plain", {"value": expression})
-    parts = bind_arguments(_OUTCOMES[kind], expression.tree)
-    return Outcome(str(expression), kind, {role: part for role, part in parts.items() if part})
-
-
-def _refuse_extra_integrals(formula: Formula, rewriter: _Rewriter) -> None:
+def refuse_unserved(formula: Formula) -> None:
     """Refuse, by name, each model whose likelihood is not a single one-dimensional integral."""
-    names = [term.name for term in formula.measured]
-    if len(rewriter.latent) > len(formula.latent_names):
-        raise InputError("Only one mc() term is supported.")
+    names, parts = [t.name for t in formula.measured], [t.part() for t in formula.measured]
+    for name, part in zip(names, parts, strict=True):
+        if obstacle := part.obstacle(name):
+            raise InputError(obstacle)
+        if len(names) > 1 and part.is_curved:
+            raise InputError(
+                f"A term with {part.name} error cannot stand beside another me() term."
+            )
     for term in formula.predictors:
         factors = [formula.factors[f.expr] for f in term.factors if f.expr in formula.factors]
         involved = [name for factor in factors for name in factor.columns if name in names]
@@ -304,8 +249,6 @@ def _refuse_extra_integrals(formula: Formula, rewriter: _Rewriter) -> None:
                 raise InputError(
                     f"The transformation {term} cannot stand beside another me() term."
                 )
-    if len(names) > 1 and any(term.error == "multiplicative" for term in formula.measured):
-        raise InputError("A term with multiplicative error cannot stand beside another me() term.")
     limited = [term for term in formula.measured if term.lod]
     if len(limited) > 1:
         raise InputError("Only one me() term may have a detection limit (lod=).")

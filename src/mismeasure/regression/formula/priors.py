@@ -1,24 +1,25 @@
-"""Name a model's parameters, and read the priors that users put on them."""
+"""Put the priors that users give on the parameters that their keys name."""
 
-import itertools
+import collections
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpyro.distributions import Distribution
 
 from mismeasure.errors import InputError
 from mismeasure.posterior.parameters import Limits, Slot
-from mismeasure.posterior.prior_text import as_mapping, narrowed, read_prior, unknown_key
+from mismeasure.posterior.prior_text import narrowed, unknown_key
 from mismeasure.posterior.priors import Prior, Priors, Quantity
-from mismeasure.regression.formula.design import Layout
-from mismeasure.regression.structure import ACCURACY, COEFFICIENTS, CORRELATION, PREVALENCE, SCALE
+from mismeasure.regression.estimators.base import Estimator
+from mismeasure.regression.formula.layout import Layout
+from mismeasure.regression.measurement.identification import stated_sds
 
-_DOMAINS = {
-    **dict.fromkeys(["scale", "error_sd", "exposure_sd"], (0.0, np.inf)),
-    "accuracy": (0.0, 1.0),
-    "correlation": (-1.0, 1.0),
-}
-_GROUPS = ("coefficients", "variances")
+GivenPriors = Mapping[str, Distribution | float | None]  # as `read_prior` gives them
+_GROUPS: dict[str, Quantity] = {
+    "coefficients": "exp",
+    "variances": "square",
+}  # and their other keys
 
 
 class Target(NamedTuple):
@@ -29,48 +30,36 @@ class Target(NamedTuple):
     quantity: Quantity = "itself"
 
 
-def parameter_names(layout: Layout) -> dict[Slot, list[str]]:
-    formula, structure = layout.formula, layout.structure
-    names = {COEFFICIENTS: layout.names, SCALE: [structure.family.scale_name or ""]}
-    for j, term in enumerate(formula.measured):
-        names[Slot("error_sd", j)] = [f"error_sd[{term.name}]"]
-        names[Slot("calibration", j)] = [
-            f"calibration[{term.name}, {part}]" for part in ("Intercept", "slope")
-        ]
-        names[Slot("exposure", j)] = [f"exposure[{term.name}, {z}]" for z in layout.exposure_names]
-        names[Slot("exposure_sd", j)] = [f"exposure_sd[{term.name}]"]
-    pairs = itertools.combinations([formula.measured[j].name for j in structure.modelled], 2)
-    names[CORRELATION] = [f"exposure_corr[{first}, {second}]" for first, second in pairs]
-    if formula.binary:
-        name = formula.binary.name
-        names[ACCURACY] = [f"sensitivity[{name}]", f"specificity[{name}]"]
-        names[PREVALENCE] = [f"exposure[{name}, {z}]" for z in layout.prevalence_names]
-    names = {slot: names[slot] for slot in structure.sizes}
-    everything = [name for group in names.values() for name in group]
-    for name in {name for name in everything if everything.count(name) > 1}:
-        raise InputError(f"Two parameters would be named {name!r}. Rename that column or term.")
-    return names
-
-
 def stated_in_formula(layout: Layout) -> dict[Target, float]:
     """A known error SD is part of each row's noise, which leaves τ at 1."""
-    formula = layout.formula
-    stated = {Target(Slot("error_sd", j), 0): 1.0 for j, t in enumerate(formula.measured) if t.sd}
-    if formula.binary:
+    formula, structure = layout.formula, layout.structure
+    stated = {Target(p.sd, 0): 1.0 for p in structure.measurements if formula.measured[p.term].sd}
+    if formula.binary and structure.binary:
         accuracy = enumerate([formula.binary.sensitivity, formula.binary.specificity])
-        stated |= {Target(ACCURACY, i): value for i, value in accuracy if value is not None}
+        stated |= {
+            Target(structure.binary.error.accuracy, i): value for i, value in accuracy if value
+        }
     return stated
 
 
-def read_priors(layout: Layout, names: dict[Slot, list[str]], given: Any) -> Priors:
-    given = as_mapping(given)
-    stated = stated_in_formula(layout)
-    keys = _keys(names, stated)
+def only_fixed(given: GivenPriors) -> dict[str, float]:
+    """The entries that fix a parameter, which hold under every method."""
+    return {key: prior for key, prior in given.items() if isinstance(prior, float)}
+
+
+def place_priors(layout: Layout, given: GivenPriors, densities: bool) -> Priors:
+    """Without `densities`, only the numbers that fix parameters are kept."""
+    declared, stated = layout.parameters, stated_in_formula(layout)
+    names = [name for own in declared.values() for name in own.names]
+    for name, count in collections.Counter(names).items():
+        if count > 1:
+            raise InputError(f"Two parameters would be named {name!r}. Rename that column or term.")
+    keys = _keys(layout, stated)
     chosen: dict[tuple[Slot, int], tuple[str, Quantity]] = {}
     for key in sorted(given, key=lambda key: key not in _GROUPS):  # so that specific keys win
         if key not in keys:
-            raise unknown_key(key, list(keys), [n for group in names.values() for n in group])
-        for slot, index, quantity in keys[key]:
+            raise unknown_key(key, list(keys), names)
+        for slot, index, quantity in keys[key] if densities or key in only_fixed(given) else ():
             other, _ = chosen.get((slot, index), ("coefficients", None))
             if other not in _GROUPS:
                 raise InputError(
@@ -78,31 +67,21 @@ def read_priors(layout: Layout, names: dict[Slot, list[str]], given: Any) -> Pri
                 )
             chosen[slot, index] = key, quantity
 
-    ends = {
-        slot: np.tile(_DOMAINS.get(slot.role, (-np.inf, np.inf)), (len(group), 1))
-        for slot, group in names.items()
-    }
+    ends = {slot: np.tile(own.domain, (len(own.names), 1)) for slot, own in declared.items()}
     for (slot, index, _), value in stated.items():
         ends[slot][index] = value
-    priors = {key: read_prior(key, value) for key, value in given.items()}
     shared: dict[tuple[Slot, str, Quantity], list[int]] = {}
     for (slot, index), (key, quantity) in sorted(chosen.items()):
-        ends[slot][index] = narrowed(key, priors[key], quantity, *ends[slot][index])
-        if not isinstance(priors[key], float):
+        ends[slot][index] = narrowed(key, given[key], quantity, *ends[slot][index])
+        if not isinstance(given[key], float):
             shared.setdefault((slot, key, quantity), []).append(index)
     return Priors(
         limits={slot: Limits.between(*each.T) for slot, each in ends.items()},
         densities=tuple(
-            Prior(slot, tuple(indices), priors[key], quantity)
+            Prior(slot, tuple(indices), given[key], quantity)
             for (slot, key, quantity), indices in shared.items()
         ),
     )
-
-
-def only_fixed(given: Any) -> dict[str, float]:
-    """The entries that fix a parameter, which hold under every method."""
-    priors = {key: read_prior(key, value) for key, value in as_mapping(given).items()}
-    return {key: prior for key, prior in priors.items() if isinstance(prior, float)}
 
 
 def key_for(name: str, quantity: Quantity) -> str:
@@ -111,17 +90,45 @@ def key_for(name: str, quantity: Quantity) -> str:
     return f"exp({name})" if quantity == "exp" else name
 
 
-def _keys(names: dict[Slot, list[str]], stated: Mapping[Target, float]) -> dict[str, list[Target]]:
+def _keys(layout: Layout, stated: Mapping[Target, float]) -> dict[str, list[Target]]:
     keys: dict[str, list[Target]] = {group: [] for group in _GROUPS}
-    for slot, group in names.items():
-        for index, name in enumerate(group):
-            if slot == CORRELATION or Target(slot, index) in stated:
+    for slot, own in layout.parameters.items():
+        for index, name in enumerate(own.names):
+            if not own.takes_prior or Target(slot, index) in stated:
                 continue
             keys[name] = [Target(slot, index)]
-            if slot.role not in _DOMAINS:
-                keys[key_for(name, "exp")] = [Target(slot, index, "exp")]
-                keys["coefficients"].append(Target(slot, index))
-            elif slot.role.endswith("_sd") or name == "sigma":
-                keys[key_for(name, "square")] = [Target(slot, index, "square")]
-                keys["variances"].append(Target(slot, index, "square"))
+            if own.group:
+                other = Target(slot, index, _GROUPS[own.group])
+                keys[key_for(name, other.quantity)] = [other]
+                keys[own.group].append(other if other.quantity == "square" else keys[name][0])
     return keys
+
+
+def stated_errors(
+    layout: Layout, priors: Priors, given: GivenPriors, estimator: Estimator
+) -> tuple[np.ndarray | None, ...]:
+    """`Dataset.stated`. A term whose error is neither stated nor could be shown is refused."""
+    formula, structure, stated = layout.formula, layout.structure, []
+    belief = "a prior" if estimator.uses_priors else "a number in `priors`"
+    for term, part in zip(formula.measured, structure.measurements, strict=True):
+        # A prior on all the variances at once states no belief about this one.
+        names = layout.parameters[part.sd].names
+        own_key = given.keys() & {*names, *(key_for(name, "square") for name in names)}
+        is_stated = (term.sd or own_key) and priors.is_stated(part.sd, 0)
+        stated.append(stated_sds(priors, part.sd) if is_stated else None)
+        if estimator.models_error and not (is_stated or term.readings[1:] or term.reference):
+            raise InputError(
+                f"Nothing identifies the size of the error in {term.name!r}. Give replicates, "
+                f"reference=, sd=, or {belief} for {names[0]} or {key_for(names[0], 'square')}."
+            )
+    if estimator.models_error and structure.binary and formula.binary:
+        slot = structure.binary.error.accuracy
+        names = layout.parameters[slot].names
+        if not (
+            formula.binary.reference or all(priors.is_stated(slot, i) for i in range(len(names)))
+        ):
+            raise InputError(
+                f"Nothing identifies how often {formula.binary.name!r} is misclassified. Give "
+                f"reference=, sensitivity= and specificity=, or {belief} for {' and '.join(names)}."
+            )
+    return tuple(stated)

@@ -1,1 +1,19 @@
 """Outcome families, a file each."""
+
+from mismeasure.regression.outcomes import binomial, gaussian, logistic, poisson, weibull
+from mismeasure.regression.outcomes.base import Outcome
+
+FAMILIES: dict[str, Outcome] = {
+    family.name: family
+    for family in (
+        gaussian.Gaussian(),
+        binomial.Binomial(),
+        poisson.Poisson(),
+        weibull.Exponential(),
+        weibull.Weibull(),
+        weibull.Rayleigh(),
+        gaussian.LogNormal(),
+        logistic.LogLogistic(),
+        logistic.Logistic(),
+    )
+}

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from mismeasure.errors import InputError
+from mismeasure.formulas.responses import tie_across_rows
 from mismeasure.lifetimes.nonparametric import product_limit
 from mismeasure.regression.coordinates import unpack
+from mismeasure.regression.formula.encoded import Encoded
 from mismeasure.regression.formula.new_rows import read_new_rows
-from mismeasure.regression.formula.problem import Problem
-from mismeasure.regression.formula.responses import tie_across_rows
 from mismeasure.regression.likelihood import error_free_predictor, scale_of
 from mismeasure.regression.outcomes.families import LocationScale
 from mismeasure.regression.results.draws import Draws
@@ -33,7 +33,7 @@ class TimeSummaries:
     with the other covariates at their means.
     """
 
-    _problem: Problem
+    _encoded: Encoded
     _draws: Draws
 
     def survival(self, profiles: Any = None, times: Any = None) -> pd.DataFrame:
@@ -57,14 +57,14 @@ class TimeSummaries:
 
     @property
     def _family(self) -> LocationScale:
-        family = self._problem.layout.structure.family
+        family = self._encoded.layout.structure.family
         if not isinstance(family, LocationScale):
             raise InputError(f"The {family.name} family does not model times. Use predict().")
         return family
 
     def _observed(self) -> list[Any]:
         """Lower, upper and entry for the rows used, in the response's own units."""
-        rows: Any = self._problem.whole.rows
+        rows: Any = self._encoded.whole.rows
         lower, upper, entry = rows.response
         parts = (
             lower,
@@ -85,12 +85,12 @@ class TimeSummaries:
 
     def _usual_profiles(self) -> tuple[pd.DataFrame, np.ndarray]:
         """The profiles, and the number of the one that each row used belongs to."""
-        problem = self._problem
-        frame = problem.covariates.assign(**problem.layout.best)
+        encoded = self._encoded
+        frame = encoded.covariates.assign(**encoded.layout.best)
         discrete = [
             name
             for name, column in frame.items()
-            if name in problem.layout.categorical or column.nunique() == 2
+            if name in encoded.layout.categorical or column.nunique() == 2
         ]
         member = (
             frame.groupby(discrete, observed=True).ngroup()
@@ -99,9 +99,9 @@ class TimeSummaries:
         )
         _, first = np.unique(member, return_index=True)
         means = {str(name): frame[name].mean() for name in frame if name not in discrete}
-        for offset in problem.layout.formula.offsets:
+        for offset in encoded.layout.formula.offsets:
             means |= {
-                name: np.nanmean(problem.table.numbers(name))
+                name: np.nanmean(encoded.table.numbers(name))
                 for name in offset.columns
                 if name not in frame
             }
@@ -113,7 +113,7 @@ class TimeSummaries:
         _ = self._family
         if profiles is None:
             profiles = self._usual_profiles()[0]
-        new = read_new_rows(self._problem.layout, self._problem.table.learnt, profiles, "truth")
+        new = read_new_rows(self._encoded.layout, profiles, "truth")
         draws, tables = self._draws.thinned(MOST_DRAWS), []
         for row in range(len(new.rows.used)):
             one = jax.tree.map(lambda array, row=row: array[..., row : row + 1], new.rows)

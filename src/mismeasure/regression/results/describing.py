@@ -1,155 +1,118 @@
 """The words of a printed regression: what was fitted, to which rows, and with which priors."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
 import pandas as pd
 
-from mismeasure.posterior.parameters import Kind
+from mismeasure.posterior.parameters import Support
 from mismeasure.posterior.prior_text import describe_distribution
-from mismeasure.posterior.priors import Prior, Priors
-from mismeasure.regression.formula.priors import key_for, stated_in_formula
-from mismeasure.regression.formula.problem import Problem
-from mismeasure.regression.outcomes.families import Binomial, LocationScale, Poisson
-from mismeasure.regression.structure import COEFFICIENTS
+from mismeasure.posterior.priors import Prior, Priors, transformed
+from mismeasure.regression.formula.encoded import Encoded
+from mismeasure.regression.formula.priors import key_for
+from mismeasure.regression.parts import COEFFICIENTS
 
 PRIOR_SHARE = 0.4  # of the prior's SD; separation leaves about 0.6
 
 
-def describe_family(problem: Problem) -> str:
-    family = problem.layout.structure.family
-    ratio = ratio_name(problem)
-    return f"{family.name} family" + (f"; coefficients are log {ratio}s" if ratio else "")
+def describe_family(encoded: Encoded) -> str:
+    outcome = encoded.structure.outcome
+    ratio = outcome.ratio(encoded.layout.formula.outcome)
+    return f"{outcome.name} family" + (f"; coefficients are log {ratio}s" if ratio else "")
 
 
-def ratio_name(problem: Problem) -> str | None:
-    """What the exponential of a coefficient is."""
-    family = problem.layout.structure.family
-    if isinstance(family, LocationScale) and family.logged:
-        if family.hazard:
-            return "hazard ratio"
-        return "ratio" if problem.layout.formula.outcome.kind == "Censored" else "time ratio"
-    return {Binomial: "odds ratio", Poisson: "rate ratio"}.get(type(family))
-
-
-def describe_rows(problem: Problem) -> list[str]:
-    rows: Any = problem.whole.rows
-    used, (lower, upper, entry) = rows.used, rows.response
-    counts = {}
-    if isinstance(problem.layout.structure.family, Binomial):
-        counts["with outcome 1"] = lower == 1
-    if upper is not None:
-        is_time = problem.layout.formula.outcome.kind == "Surv"
-        counts = {
-            "events" if is_time else "exact": lower == upper,
-            "right-censored": upper == np.inf,
-            "left-censored": lower == -np.inf,
-            "interval-censored": (lower < upper) & np.isfinite(lower) & np.isfinite(upper),
-        }
-    if entry is not None:
-        counts["with delayed entry"] = entry > -np.inf
+def describe_rows(encoded: Encoded) -> list[str]:
+    rows, formula = encoded.whole.rows, encoded.layout.formula
+    used, counts = rows.used, encoded.structure.outcome.kinds(formula.outcome, rows.response)
     lines = [f"{used.sum():,} rows{_listed(counts, used)}."]
-    for term, readings, replication in zip(
-        problem.layout.formula.measured, rows.readings, problem.whole.replication, strict=True
-    ):
+    for term, own in zip(formula.measured, encoded.whole.replicates, strict=True):
         counts = {
-            "validated": replication.compared > 0,
-            "with replicates": replication.within_df > 0,
-            "with non-detects": readings.non_detects is not None and readings.non_detects > 0,
-            "with no reading": np.isnan(replication.recorded_noise) & ~readings.seen,
+            "validated": own.paired,
+            "with replicates": own.count > 1,
+            "with non-detects": (own.present & ~own.detected).any(axis=0),
+            "with no reading": ~own.is_read & ~own.validated,
         }
         known = f" of SD {term.sd}" if term.sd else ""
         lines.append(f"{term.name}: {term.error} error{known}{_listed(counts, used, '; rows')}.")
-    if binary := problem.layout.formula.binary:
-        reading, truth, _ = rows.misclassified
+    if (binary := formula.binary) and rows.categories:
+        reading, truth, *_ = rows.categories
         counts = {"validated": ~np.isnan(truth), "with no reading": np.isnan(reading)}
         lines.append(f"{binary.name}: misclassified{_listed(counts, used, '; rows')}.")
     return lines
 
 
-def _listed(kinds: dict[str, Any], used: np.ndarray, lead: str = "") -> str:
+def _listed(kinds: dict[str, np.ndarray], used: np.ndarray, lead: str = "") -> str:
     counts = [f"{count:,} {kind}" for kind, rows in kinds.items() if (count := np.sum(rows & used))]
     return f"{lead}: {', '.join(counts)}" if counts else ""
 
 
-def describe_priors(problem: Problem, priors: Priors, bayes: bool) -> pd.DataFrame:
+def describe_priors(encoded: Encoded, priors: Priors, bayes: bool) -> pd.Series:
     """Each parameter's prior or fixed value. `priors` has the defaults too."""
-    family, lines = problem.layout.structure.family, {}
+    structure, lines = encoded.structure, {}
     in_formula = {
-        each.slot for each in stated_in_formula(problem.layout) if each.slot.role == "error_sd"
+        p.sd for p in structure.measurements if encoded.layout.formula.measured[p.term].sd
     }
-    chosen = {(prior.slot, i): prior for prior in priors.densities for i in prior.indices}
-    given = {(prior.slot, i) for prior in problem.priors.densities for i in prior.indices}
-    for slot, names in problem.names.items():
-        for index, name in enumerate(names):
-            limits, prior = priors.limits[slot], chosen.get((slot, index))
-            if limits.kinds[index] is Kind.FIXED:
+    for slot, own in encoded.layout.parameters.items():
+        for index, name in enumerate(own.names):
+            limits, prior = priors.limits[slot], priors.on(slot, index)
+            if limits.kinds[index] is Support.FIXED:
                 if slot not in in_formula:
                     lines[name] = f"fixed at {limits.lower[index]:.6g}"
             elif bayes and prior is None:
                 lines[name] = "uniform (default)"
             elif bayes and prior is not None:
                 place = prior.indices.index(index)
-                remarks = [] if (slot, index) in given else ["default"]
+                remarks = [] if encoded.whole.priors.on(slot, index) else ["default"]
                 if prior.centring is not None and np.count_nonzero(prior.centring[place]) > 1:
                     remarks.append("at the covariates' means")
-                if (
-                    prior.centring is not None
-                    and slot == COEFFICIENTS
-                    and getattr(family, "hazard", False)
-                ):
-                    remarks.append("on the log-time scale")
+                if remarks and slot == COEFFICIENTS and structure.outcome.prior_scale:
+                    remarks.append(structure.outcome.prior_scale)
                 text = describe_distribution(prior.distribution, place)
-                lines[key_for(name, prior.quantity)] = text + (
-                    f" ({', '.join(remarks)})" if remarks else ""
+                lines[key_for(name, prior.quantity)] = text + f" ({', '.join(remarks)})" * bool(
+                    remarks
                 )
-    return pd.DataFrame({"": pd.Series(lines, dtype=object)})
+    return pd.Series(lines, dtype=object, name="prior")
 
 
-def resting_on_priors(problem: Problem, priors: Priors, summary: pd.DataFrame) -> list[str]:
-    """A note on coefficients that the data hardly narrowed from their default priors."""
-    names, wide = problem.names[COEFFICIENTS], []
+def _own_priors(encoded: Encoded, priors: Priors) -> Iterator[tuple[str, Prior, int]]:
+    """Each parameter that has a proper prior on itself alone, with its place in that."""
     for prior in priors.densities:
-        if prior.slot == COEFFICIENTS and prior.centring is not None:
-            for index, row, sd in zip(
-                prior.indices, prior.centring, prior.distribution.scale, strict=True
+        for place, index in enumerate(prior.indices):
+            if prior.distribution is not None and (
+                prior.centring is None
+                or (
+                    np.count_nonzero(prior.centring[place]) == 1
+                    and not encoded.structure.outcome.prior_scale
+                )
             ):
-                if np.count_nonzero(row) == 1 and summary["sd"][names[index]] > PRIOR_SHARE * sd:
-                    wide.append(names[index])
-    if not wide or getattr(problem.layout.structure.family, "hazard", False):
-        return []
-    return [
-        f"The data say little about {', '.join(wide)}: the estimate rests largely on its prior."
-    ]
+                yield encoded.layout.parameters[prior.slot].names[index], prior, place
 
 
-def prior_densities(problem: Problem, priors: Priors) -> dict[str, Callable[[np.ndarray], Any]]:
-    """The prior density of each parameter that has a proper one of its own."""
-    hazard = getattr(problem.layout.structure.family, "hazard", False)
+def resting_on_priors(encoded: Encoded, priors: Priors, summary: pd.DataFrame) -> list[str]:
+    """A note on coefficients that the data hardly narrowed from their default priors."""
+    wide = ", ".join(
+        name
+        for name, prior, place in _own_priors(encoded, priors)
+        if prior.slot == COEFFICIENTS and prior.centring is not None
+        if summary["sd"][name] > PRIOR_SHARE * prior.distribution.scale[place]
+    )
+    return [f"The data say little about {wide}: the estimate rests largely on its prior."] * bool(
+        wide
+    )
 
-    def density(prior: Prior, place: int) -> Callable[[np.ndarray], Any]:
+
+def prior_densities(
+    encoded: Encoded, priors: Priors
+) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
+    def density(prior: Prior, place: int, grid: np.ndarray) -> np.ndarray:
         limits, index = priors.limits[prior.slot], prior.indices[place]
-        own = prior.distribution
-        if prior.centring is not None:
-            own = type(own)(np.ravel(own.loc)[place], np.ravel(own.scale)[place])
-        alone = Prior(prior.slot, (0,), own, prior.quantity)
+        with jax.enable_x64(True):
+            quantity, log_jacobian = transformed(prior.quantity, grid[:, None])
+            logs = np.asarray(prior.distribution.log_prob(quantity) + log_jacobian)
+        inside = (grid > limits.lower[index]) & (grid < limits.upper[index])
+        return np.where(inside, np.exp(logs[:, place % logs.shape[1]]), 0)
 
-        def on_grid(grid: np.ndarray) -> np.ndarray:
-            with jax.enable_x64(True):
-                logs = jax.vmap(
-                    lambda value: alone.log_density({prior.slot: value[None]}, normalised=True)
-                )(grid)
-            inside = (grid > limits.lower[index]) & (grid < limits.upper[index])
-            return np.where(inside, np.exp(np.asarray(logs)), 0)
-
-        return on_grid
-
-    return {
-        problem.names[prior.slot][index]: density(prior, place)
-        for prior in priors.densities
-        for place, index in enumerate(prior.indices)
-        if prior.distribution is not None
-        if prior.centring is None or (np.count_nonzero(prior.centring[place]) == 1 and not hazard)
-    }
+    own = _own_priors(encoded, priors)
+    return {name: functools.partial(density, prior, place) for name, prior, place in own}

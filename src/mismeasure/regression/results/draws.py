@@ -2,18 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
+from jax import Array
 
 from mismeasure.engine.batching import batched, keys_for, map_within_memory, padded_length, repeat
 from mismeasure.errors import InputError
 from mismeasure.posterior.priors import Priors
-from mismeasure.regression.coordinates import unpack
+from mismeasure.regression.dataset import Rows
 from mismeasure.regression.estimators import wald
-from mismeasure.regression.structure import Rows, Structure
+from mismeasure.regression.formula.padding import at_rows
+from mismeasure.regression.structure import Structure
 
 MOST_CELLS = 50_000_000  # draws times rows in one result
 ROWS_AT_ONCE = 2048
@@ -68,7 +69,7 @@ class Draws:
         call = batched(_over_draws, function, structure, width=1, alone=True)
         for first in range(0, count, length):
             index = np.minimum(np.arange(first, first + length), count - 1)
-            stretch = jax.tree.map(lambda array, i=index: array[..., i], rows._replace(curves=None))
+            stretch = at_rows(rows._replace(curves=None), index)
             arguments = (
                 padded,
                 self.priors,
@@ -94,17 +95,17 @@ class Draws:
 
 
 def _over_draws(
-    function: tuple[Callable[..., Any], ...],
+    function: tuple[Callable[..., Array], ...],
     structure: Structure,
-    vectors: Any,
+    vectors: Array,
     priors: Priors,
     rows: Rows,
-    key: Any,
-) -> Any:
-    def one(pair: Any) -> Any:
+    key: Array,
+) -> Array:
+    def one(pair: tuple[Array, Array]) -> Array:
         return function[0](
-            *function[1:], structure, unpack(structure, priors, pair[0]), rows, pair[1]
+            *function[1:], structure, priors.unpack(structure.slots, pair[0]), rows, pair[1]
         )
 
-    work = len(rows.used) * (64 if structure.terms else 2)
+    work = len(rows.used) * structure.components * (64 if structure.measurements else 2)
     return map_within_memory(one, (vectors, jax.random.split(key, len(vectors))), work)

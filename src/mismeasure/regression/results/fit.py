@@ -12,8 +12,8 @@ from mismeasure.errors import InputError
 from mismeasure.posterior.fit import Fit
 from mismeasure.posterior.tables import for_reading
 from mismeasure.regression import predictive
+from mismeasure.regression.formula.encoded import Encoded
 from mismeasure.regression.formula.new_rows import read_new_rows
-from mismeasure.regression.formula.problem import Problem
 from mismeasure.regression.results import describing
 from mismeasure.regression.results.curves import TimeSummaries
 from mismeasure.regression.results.draws import MOST_CELLS, Draws
@@ -43,7 +43,7 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
 
     def __init__(
         self,
-        problem: Problem,
+        encoded: Encoded,
         method: str,
         title: str,
         summary: pd.DataFrame,
@@ -55,20 +55,20 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
         """`refit` fits the same data by another method."""
         bayes = method == "bayes"
         super().__init__(summary, status, details[0] if bayes else None, notes)
-        self.method, self._title, self._problem, self._details = method, title, problem, details
-        self._priors = details[1].priors if bayes else problem.priors
+        self.method, self._title, self._encoded, self._details = method, title, encoded, details
+        self._priors = details[1].priors if bayes else encoded.priors
         self._fineness = int(details[0].fineness) if bayes else details[2] if method == "ml" else 0
         self._refit, self._refits = refit, dict[str, RegressionFit]()
         if bayes:
-            self.notes += describing.resting_on_priors(problem, self._priors, summary)
+            self.notes += describing.resting_on_priors(encoded, self._priors, summary)
 
     @functools.cached_property
     def _draws(self) -> Draws:  # type: ignore[override]
         if self._summary["estimate"].isna().any():
             raise InputError(f"This fit has no estimates. Its status is: {self.status}.")
         if self.method == "bayes":
-            return Draws(np.stack(list(self.draws.values()), axis=-1), self._problem.priors)
-        return Draws.around(self._details[0], self._details[1], self._problem.priors)
+            return Draws(np.stack(list(self.draws.values()), axis=-1), self._encoded.priors)
+        return Draws.around(self._details[0], self._details[1], self._encoded.priors)
 
     def _summarise(
         self, evaluate: Callable[[dict[str, np.ndarray]], dict[str, Any]]
@@ -89,14 +89,8 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
         """
         if given not in (None, "readings", "truth"):
             raise InputError(f"given={given!r} must be 'readings' or 'truth'.")
-        new = read_new_rows(
-            self._problem.layout,
-            self._problem.table.learnt,
-            new_data,
-            given,
-            self.method == "naive",
-        )
-        if self.method == "simex" and new.structure == self._problem.layout.structure:
+        new = read_new_rows(self._encoded.layout, new_data, given, self.method == "naive")
+        if self.method == "simex" and new.structure == self._encoded.layout.structure:
             # SIMEX has no model of the true values, and from readings the naive fit predicts well.
             return self._refit("naive").predict(new_data, given="readings")
         draws = self._draws.thinned(4000)
@@ -109,9 +103,9 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
 
         For Bayes the estimate is the posterior median, since a ratio's mean overstates it.
         """
-        if not describing.ratio_name(self._problem):
+        if not describing.ratio_name(self._encoded):
             raise InputError("This family's coefficients are differences, not logs of ratios.")
-        names, levels = self._problem.names[COEFFICIENTS], self._problem.layout.structure.levels
+        names, levels = self._encoded.names[COEFFICIENTS], self._encoded.layout.structure.levels
         shown = [n for k, n in enumerate(names) if k not in levels and n in self._summary.index]
         table = self._summary.loc[shown, ["median" if self.draws else "estimate", "lower", "upper"]]
         with np.errstate(over="ignore"):
@@ -119,12 +113,12 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
 
     def priors(self) -> pd.Series:
         """Each parameter's prior, defaults included, as text in the data's own units."""
-        table = describing.describe_priors(self._problem, self._priors, self.method == "bayes")
+        table = describing.describe_priors(self._encoded, self._priors, self.method == "bayes")
         return table[""].rename("prior")
 
     def _other(self, method: str) -> "RegressionFit | None":
         """The same data by a simpler method, to show beside this one, if that applies."""
-        if self.method == method or not self._problem.layout.formula.latent_names:
+        if self.method == method or not self._encoded.layout.formula.latent_names:
             return None
         try:
             other = self._refits[method] = self._refits.get(method) or self._refit(method)
@@ -136,9 +130,9 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
         return f"{super()._verdict()} {_REMEDIES.get(self.status, '')}".strip()
 
     def _heading(self) -> list[str]:
-        problem = self._problem
-        title = f"{self._title[0].upper()}{self._title[1:]}; {describing.describe_family(problem)}."
-        return [problem.layout.formula.text, title, *describing.describe_rows(problem)]
+        encoded = self._encoded
+        title = f"{self._title[0].upper()}{self._title[1:]}; {describing.describe_family(encoded)}."
+        return [encoded.layout.formula.text, title, *describing.describe_rows(encoded)]
 
     def _sections(self) -> Sequence[tuple[str, pd.DataFrame]]:
         [(_, table)] = super()._sections()
@@ -152,7 +146,7 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
             beside = self._summary[["sd"]].assign(naive=naive._summary["estimate"])
             table.insert(0, "naive", for_reading(beside)["naive"].to_numpy())
         sections = [(title, table)]
-        if (name := describing.ratio_name(self._problem)) and len(ratios := self.ratios().dropna()):
+        if (name := describing.ratio_name(self._encoded)) and len(ratios := self.ratios().dropna()):
             sections.append(
                 (f"{name.capitalize()}s", ratios.map("{:.4g}".format).rename_axis(None))
             )
@@ -163,19 +157,19 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
     def _plots(self) -> dict[str, Callable[..., "Figure"]]:
         from mismeasure.posterior import plots
 
-        problem, kinds = self._problem, dict[str, Callable[..., "Figure"]]()
+        encoded, kinds = self._encoded, dict[str, Callable[..., "Figure"]]()
         if self.method == "simex":
             zeta, path = self._details[2]
             names = list(self._summary.index[: path.means.shape[1]])
             kinds["extrapolation"] = lambda: plots.extrapolation(names, zeta, *path)
-        if problem.layout.formula.outcome.kind in ("Surv", "Interval"):
+        if encoded.layout.formula.outcome.kind in ("Surv", "Interval"):
             kinds["survival"] = self._plot_survival
         kinds |= super()._plots()
-        if problem.layout.formula.measured:
+        if encoded.layout.formula.measured:
             kinds["regression"] = self._plot_regression
-        if self.draws and (densities := describing.prior_densities(problem, self._priors)):
+        if self.draws and (densities := describing.prior_densities(encoded, self._priors)):
             kinds["prior"] = lambda: plots.prior_and_posterior(self.draws, densities)
-        if self.draws and problem.layout.structure.modelled:
+        if self.draws and encoded.layout.structure.modelled:
             kinds["exposure"] = self._plot_exposure
         return kinds
 
@@ -183,9 +177,9 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
         """The outcome against the first true value, with the other covariates at usual values."""
         from mismeasure.posterior import plots
 
-        problem, (profiles, member) = self._problem, self._usual_profiles()
-        name = problem.layout.formula.measured[0].name
-        readings = problem.layout.best[name]
+        encoded, (profiles, member) = self._encoded, self._usual_profiles()
+        name = encoded.layout.formula.measured[0].name
+        readings = encoded.layout.best[name]
         grid = np.linspace(np.quantile(readings, 0.01), np.quantile(readings, 0.99), 50)
         new = profiles.iloc[np.full(len(grid), np.bincount(member).argmax())].assign(**{name: grid})
         figure, axis = plots.single()
@@ -201,14 +195,14 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
             alpha=0.3,
             transform=axis.get_xaxis_transform(),
         )
-        kind = "median" if getattr(problem.layout.structure.family, "logged", False) else "mean"
-        outcome = plots.plain(f"{kind} of {problem.layout.formula.outcome.text}")
+        kind = "median" if getattr(encoded.layout.structure.family, "logged", False) else "mean"
+        outcome = plots.plain(f"{kind} of {encoded.layout.formula.outcome.text}")
         axis.set(xlabel=plots.plain(f"true {name}"), ylabel=outcome, xlim=grid[[0, -1]])
         axis.legend(frameon=False)
         return figure
 
     def _arviz_groups(self) -> dict[str, dict[str, np.ndarray]]:
         groups = super()._arviz_groups()
-        if self._draws.vectors[..., 0].size * len(self._problem.positions) <= MOST_CELLS:
+        if self._draws.vectors[..., 0].size * len(self._encoded.positions) <= MOST_CELLS:
             groups["log_likelihood"] = {"outcome": self.log_likelihood()}
         return groups

@@ -9,7 +9,7 @@ from scipy.special import ndtri
 
 from mismeasure.errors import InputError
 from mismeasure.regression import predictive
-from mismeasure.regression.formula.problem import Problem
+from mismeasure.regression.formula.encoded import Encoded
 from mismeasure.regression.model import Regression
 from mismeasure.regression.results.draws import MOST_CELLS, Draws
 
@@ -22,7 +22,7 @@ CHECK_DRAWS = 400
 class RowSummaries:
     """Part of a regression's fit. `draws` is how many of the posterior's to use, at most."""
 
-    _problem: Problem
+    _encoded: Encoded
     _draws: Draws
     _fineness: int
     _summarise: Callable[..., pd.DataFrame]
@@ -31,21 +31,21 @@ class RowSummaries:
     @property
     def rows(self) -> pd.Index:
         """The labels, in the data, of the rows that were fitted."""
-        return self._problem.table.index[
-            self._problem.positions[np.asarray(self._problem.whole.rows.used)]
+        return self._encoded.table.index[
+            self._encoded.positions[np.asarray(self._encoded.whole.rows.used)]
         ]
 
     def _over_rows(
         self, function: tuple, draws: int | None, seed: int = 0, estimate: bool = False
     ) -> np.ndarray:
-        problem = self._problem
-        if self.method not in ("bayes", "ml") and problem.layout.formula.latent_names:
+        encoded = self._encoded
+        if self.method not in ("bayes", "ml") and encoded.layout.formula.latent_names:
             raise InputError(f"method={self.method!r} has no full model. Use bayes or ml.")
         chosen = self._draws if draws is None else self._draws.thinned(draws)
         if estimate and self.method != "bayes":
             chosen = chosen.at_estimate()
-        rows = problem.whole.rows._replace(curves=problem.layout.curves)
-        return chosen.over_rows(function, problem.layout.structure, rows, seed)
+        rows = encoded.whole.rows._replace(curves=encoded.layout.curves)
+        return chosen.over_rows(function, encoded.layout.structure, rows, seed)
 
     def _frame(self, draws: np.ndarray) -> pd.DataFrame:
         return pd.DataFrame(draws.reshape(-1, draws.shape[-1]), columns=self.rows).rename_axis(
@@ -53,17 +53,17 @@ class RowSummaries:
         )
 
     def _in_own_units(self, outcomes: np.ndarray) -> pd.DataFrame:
-        logged = getattr(self._problem.layout.structure.family, "logged", False)
+        logged = getattr(self._encoded.layout.structure.family, "logged", False)
         with np.errstate(over="ignore"):
             return self._frame(np.exp(outcomes) if logged else outcomes)
 
     @property
     def _affordable(self) -> int:
-        return MOST_CELLS // len(self._problem.positions) // 2
+        return MOST_CELLS // len(self._encoded.positions) // 2
 
     def log_likelihood(self, draws: int | None = None) -> np.ndarray:
         """(chain, draw, row): each outcome's, given the row's readings. For ML, at the estimate."""
-        rule = Regression(self._problem.layout.structure).rules[self._fineness + 1]
+        rule = Regression(self._encoded.layout.structure).rules[self._fineness + 1]
         return self._over_rows((predictive.pointwise, rule), draws, estimate=True)
 
     def deviance(self) -> float:
@@ -74,7 +74,7 @@ class RowSummaries:
         self, term: str | None = None, *, draws: int = 1000, seed: int = 0
     ) -> pd.DataFrame:
         """Draws of an `me` or `mc` term's true value given all the data, with a column per row."""
-        names = self._problem.layout.formula.latent_names
+        names = self._encoded.layout.formula.latent_names
         if term not in names and not (term is None and len(names) == 1):
             raise InputError(
                 f"Name one of the formula's mismeasured terms: {', '.join(names) or 'it has none'}."
@@ -84,7 +84,7 @@ class RowSummaries:
 
     def true_times(self, *, draws: int | None = None, seed: int = 0) -> pd.DataFrame:
         """Draws of each censored row's true outcome, with a column per such row."""
-        rows: Any = self._problem.whole.rows
+        rows: Any = self._encoded.whole.rows
         if rows.response.upper is None:
             raise InputError("The outcome is not censored.")
         drawn = self._over_rows((predictive.completed,), draws or self._affordable, seed)
@@ -98,25 +98,25 @@ class RowSummaries:
 
     def reliability(self) -> pd.DataFrame:
         """The share of one reading's variance, given the covariates, that is the true value's."""
-        problem = self._problem
+        encoded = self._encoded
         terms = [
-            (j, problem.layout.formula.measured[j].name) for j in problem.layout.structure.modelled
+            (j, encoded.layout.formula.measured[j].name) for j in encoded.layout.structure.modelled
         ]
         if not terms or self.method in ("naive", "simex"):
             raise InputError(
                 "Reliability needs an exposure model: me(), by bayes, ml or calibration."
             )
         fixed = {
-            name: problem.priors.limits[slot].lower[i]
-            for slot, names in problem.names.items()
+            name: encoded.priors.limits[slot].lower[i]
+            for slot, names in encoded.names.items()
             for i, name in enumerate(names)
         }
 
         def evaluate(draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
             values, shares = fixed | draws, {}
             for j, name in terms:
-                sd = problem.layout.formula.measured[j].sd
-                unit = np.nanmean(sd.numbers(problem.table) ** 2) if sd else 1
+                sd = encoded.layout.formula.measured[j].sd
+                unit = np.nanmean(sd.numbers(encoded.table) ** 2) if sd else 1
                 signal = (
                     values.get(f"calibration[{name}, slope]", 1) * values[f"exposure_sd[{name}]"]
                 ) ** 2
@@ -137,7 +137,7 @@ class RowSummaries:
         return _compare(observed, replicated, list(_STATISTICS))
 
     def _exposure_residuals(self, seed: int) -> dict[str, np.ndarray]:
-        layout = self._problem.layout
+        layout = self._encoded.layout
         names = [layout.formula.measured[j].name for j in layout.structure.modelled]
         if not names:
             raise InputError("This fit has no exposure model to check.")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mismeasure.posterior.parameters import Anchor, Kind, Limits, restrict, static_field
+from mismeasure.posterior.parameters import Limits, Start, Support, constrain, static_field
 from mismeasure.posterior.priors import HoldsDistribution, log_kernel
 
 Link = Literal["identity", "log", "logit"]
@@ -49,7 +49,7 @@ class VectorPrior:
 
     @property
     def free(self) -> np.ndarray:
-        return ~self.limits.are(Kind.FIXED)
+        return ~self.limits.are(Support.FIXED)
 
     def values(self, linked: Array) -> Array:
         links = np.array(self.links)
@@ -73,8 +73,10 @@ class VectorPrior:
     def locate(self, raw: Array, guess: Array | None = None) -> tuple[Array, Array]:
         """Linked values within the limits, near the guess if `raw` is 0, and the log Jacobian."""
         guess = self.guess if guess is None else guess
-        limited, log_jacobian = restrict(raw, self.limits, Anchor(guess, self.unit, None))
-        return jnp.where(self.limits.are(Kind.REAL), guess + self.unit * raw, limited), log_jacobian
+        limited, log_jacobian = constrain(raw, self.limits, Start(guess, self.unit, None))
+        return jnp.where(
+            self.limits.are(Support.REAL), guess + self.unit * raw, limited
+        ), log_jacobian
 
     def quantiles(self, probabilities: Array) -> Array:
         """Linked, by quadrature, as (probability, parameter). A flat prior's mean nothing."""

@@ -1,116 +1,71 @@
-"""The left-hand side of a formula as bounds on each row's outcome, and its family."""
+"""The left-hand side of a formula, and the bounds that it puts on each row's outcome."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
-from mismeasure import laws
-from mismeasure.errors import InputError
+from mismeasure.formulas.expressions import Expression, called
+from mismeasure.formulas.grammar import bind_arguments
 from mismeasure.laws import Censoring, Response
-from mismeasure.regression.formula.parser import Outcome
-from mismeasure.regression.outcomes.families import (
-    FAMILIES,
-    Binomial,
-    Family,
-    LocationScale,
-    Poisson,
-)
 from mismeasure.tables.table import Table
 
 ROUND_OFF = 1e-10  # as a share of a time: what is left of subtracting two far larger ones
+_CALLS: dict[str | None, Callable[..., dict[str, Expression | None]]] = {
+    "Surv": lambda time, event=None, *, entry=None: locals(),
+    "Censored": lambda value, *, left=None, right=None: locals(),
+    "Interval": lambda lower, upper, *, entry=None: locals(),
+}
 
 
-def choose_family(outcome: Outcome, table: Table, name: str | None, effects: str) -> Family:
-    if name is None:
-        name = _usual_family(outcome, table)
-    if name not in list(FAMILIES):
-        raise InputError(f"family={name!r} is not one of {', '.join(FAMILIES)}.")
-    if effects not in ("time", "hazard"):
-        raise InputError(f"effects={effects!r} must be 'time' or 'hazard'.")
-    family, plain = FAMILIES[name], outcome.kind == "plain"
-    if name == "logistic" and plain:
-        raise InputError(
-            "family='logistic' is for censored values with logistic errors, as in survreg. "
-            "For logistic regression, use family='binomial'."
-        )
-    if effects == "hazard" and getattr(family, "law", None) is not laws.EXTREME_VALUE:
-        raise InputError(
-            f"The {name} family has no hazard ratios. effects='hazard' is for exponential, "
-            "weibull and rayleigh."
-        )
-    if not isinstance(family, LocationScale):
-        if not plain:
-            raise InputError(f"The {name} family cannot be censored, as {outcome.text} is.")
-        return family
-    interval = outcome.kind == "Interval"
-    censoring = Censoring(
-        right=interval or outcome.kind == "Surv" or "right" in outcome.parts,
-        left=interval or "left" in outcome.parts,
-        interval=interval,
-    )
-    return dataclasses.replace(
-        family, censoring=censoring, truncated="entry" in outcome.parts, hazard=effects == "hazard"
-    )
+@dataclasses.dataclass(frozen=True)
+class LeftSide:
+    """`kind` is the function called there, or "plain", and `parts` are its arguments."""
+
+    text: str
+    kind: str
+    parts: dict[str, Expression]
+
+    @classmethod
+    def of(cls, expression: Expression) -> "LeftSide":
+        kind = called(expression.tree)
+        if kind is None or kind not in _CALLS:
+            return cls(str(expression), "plain", {"value": expression})
+        parts = bind_arguments(_CALLS[kind], expression.tree)
+        return cls(str(expression), kind, {role: part for role, part in parts.items() if part})
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for part in self.parts.values() for name in part.columns]
+
+    @property
+    def censoring(self) -> Censoring:
+        interval = self.kind == "Interval"
+        right = interval or self.kind == "Surv" or "right" in self.parts
+        return Censoring(right=right, left=interval or "left" in self.parts, interval=interval)
 
 
-def _usual_family(outcome: Outcome, table: Table) -> str:
-    if outcome.kind != "plain":
-        return "weibull"
-    value = outcome.parts["value"]
-    if value.column and table.values(value.column).dtype != float:
-        return "binomial"
-    values = value.spelled(table)
-    distinct = np.unique(values[~np.isnan(values)])
-    common = np.isin(values, (0, 1)).sum() / max(1, np.sum(~np.isnan(values)))
-    if common == 1:
-        return "binomial"
-    if len(distinct) == 2 or (len(distinct) == 3 and common > 0.95):
-        codes = ", ".join(f"{code:g}" for code in distinct)
-        raise InputError(
-            f"The outcome {value} takes only the values {codes}, so it may be binary or not. "
-            f"Recode it as 0 and 1, write I({value.source} == {distinct[1]:g}), or give "
-            "family='gaussian'."
-        )
-    return "gaussian"
-
-
-def read_response(outcome: Outcome, table: Table, family: Family) -> Response:
-    """On the family's own scale, with NaN in `lower` where a row has no outcome."""
-    if isinstance(family, Binomial):
-        return Response(outcome.parts["value"].flags(table, "a binomial outcome"))
-    if isinstance(family, Poisson):
-        counts = outcome.parts["value"].numbers(table)
-        table.reject(
-            (counts < 0) | (counts % 1 > 0),
-            lambda row: f"{outcome.text} is {counts[row]:g}. A Poisson outcome must be a count.",
-        )
-        return Response(counts)
-    assert isinstance(family, LocationScale)
-    lower, upper = _bounds(outcome, table, family.logged)
-    entry = outcome.parts["entry"].numbers(table) if family.truncated else None
-    if entry is not None:
-        for bound in (lower, upper):
-            entry = _tied_to(bound, entry)
-    if family.logged:
+def read_bounds(outcome: LeftSide, table: Table, positive: str | None = None) -> Response:
+    """With NaN in `lower` where a row has no outcome. `positive` names a family that needs that."""
+    lower, upper = _bounds(outcome, table, bool(positive))
+    if positive:
         least = np.where(lower > -np.inf, lower, upper)
         table.reject(
             (least < 0) | (upper == 0),
             lambda row: (
-                f"{outcome.text} has the value {least[row]:g}, but the {family.name} family needs "
+                f"{outcome.text} has the value {least[row]:g}, but the {positive} family needs "
                 "positive ones. Correct the row, or choose the gaussian or logistic family."
             ),
         )
-    if entry is not None:
-        lower = _after_entry(outcome, table, lower, upper, entry, family.logged)
+    entry = None
+    if "entry" in outcome.parts:
+        entry = _tied_to(upper, _tied_to(lower, outcome.parts["entry"].numbers(table)))
+        lower = _after_entry(outcome, table, lower, upper, entry, bool(positive))
     lower = np.where(np.isnan(upper), np.nan, lower)
-    response = Response(lower, upper if any(family.censoring) else None, entry)
-    if not family.logged:
-        return response
-    with np.errstate(divide="ignore"):
-        return Response(*(None if x is None else np.log(np.maximum(x, 0)) for x in response))
+    return Response(lower, upper if any(outcome.censoring) else None, entry)
 
 
-def _bounds(outcome: Outcome, table: Table, positive: bool) -> tuple[np.ndarray, np.ndarray]:
+def _bounds(outcome: LeftSide, table: Table, positive: bool) -> tuple[np.ndarray, np.ndarray]:
     parts = outcome.parts
     if outcome.kind == "Interval":
         lower, upper = (parts[end].numbers(table, infinite=True) for end in ("lower", "upper"))
@@ -150,7 +105,7 @@ def _bounds(outcome: Outcome, table: Table, positive: bool) -> tuple[np.ndarray,
 
 
 def _after_entry(
-    outcome: Outcome,
+    outcome: LeftSide,
     table: Table,
     lower: np.ndarray,
     upper: np.ndarray,
@@ -195,3 +150,26 @@ def says_nothing(response: Response) -> np.ndarray:
         return np.zeros(len(lower), bool)
     start = -np.inf if response.entry is None else entry
     return (lower == start) & ((upper == start) | (upper == np.inf))
+
+
+def describe_dropped(
+    incomplete: np.ndarray, lacking: str, empty: np.ndarray, kept: np.ndarray | bool = False
+) -> list[str]:
+    """`kept` marks the rows that still validate readings."""
+    notes, total = [], len(incomplete)
+    missing, validating = incomplete.sum(), np.sum(incomplete & kept)
+    if missing and not validating:
+        notes.append(f"Dropped {missing:,} of {total:,} rows for missing values in {lacking}.")
+    elif missing:
+        fate = (
+            "they"
+            if missing == validating
+            else f"{missing - validating:,} were dropped, and {validating:,}"
+        )
+        notes.append(
+            f"{missing:,} of {total:,} rows have missing values in {lacking}: {fate} serve only to "
+            "validate readings."
+        )
+    if count := np.sum(empty & ~incomplete):
+        notes.append(f"Dropped {count:,} of {total:,} rows for having no time at risk.")
+    return notes

@@ -1,20 +1,26 @@
-"""Turn a formula's terms into columns, and remember how, so that new rows get the same ones."""
+"""Build a formula's parts, and place its terms among the error-free columns."""
 
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from formulaic.formula import SimpleFormula
+from formulaic.parser.types import Term
 from scipy.interpolate import CubicSpline
 
 from mismeasure.errors import InputError
 from mismeasure.formulas.encoding import Encoder, declared_categorical
 from mismeasure.formulas.expressions import called
+from mismeasure.posterior.parameters import Parameters, Slot
+from mismeasure.regression.dataset import Curves
+from mismeasure.regression.exposures.categorical import Categorical
+from mismeasure.regression.exposures.normal import Normal
 from mismeasure.regression.formula.parser import Formula
-from mismeasure.regression.outcomes.families import Family
-from mismeasure.regression.structure import Coefficient, Curves, Design, Structure, Term
+from mismeasure.regression.measurement.misclassified import Misclassified
+from mismeasure.regression.outcomes.base import Outcome
+from mismeasure.regression.parts import Design, Labels
+from mismeasure.regression.structure import BinaryTerm, Coefficient, Structure
 
 _CURVE_POINTS = 513
 
@@ -23,7 +29,11 @@ class Layout:
     """Which error-free column each coefficient multiplies, in the outcome and exposure models."""
 
     def __init__(
-        self, formula: Formula, family: Family, frame: pd.DataFrame, best: Mapping[str, np.ndarray]
+        self,
+        formula: Formula,
+        outcome: Outcome,
+        frame: pd.DataFrame,
+        best: Mapping[str, np.ndarray],
     ) -> None:
         """`best` holds each row's best guess at each true value, from which splines get knots."""
         self.formula, self.best = formula, best
@@ -39,36 +49,42 @@ class Layout:
         levels = self.outcome.levels(naive, set(plain) - binary)
 
         self.adds_intercept = False
-        self.exposure_names: list[str] = []
-        exposure, prevalence = Design(), None
-        if formula.latent_names:
-            exposure = self._place_exposure(frame, coefficients, plain, levels)
-        self.prevalence_names = self.exposure_names
+        design, binary_term, count = Design(), None, len(formula.measured)
+        if formula.terms:
+            design = self._place_exposure(frame, coefficients, plain, levels)
         if formula.binary:
             changing = {coefficients[k].column for k in binary}
-            kept = [i for i, column in enumerate(exposure.columns) if column not in changing]
-            prevalence = Design(
-                tuple(exposure.columns[i] for i in kept), tuple(map(kept.index, exposure.levels))
+            kept = [i for i, column in enumerate(design.columns) if column not in changing]
+            own = Design(
+                tuple(design.columns[i] for i in kept), tuple(map(kept.index, design.levels))
             )
-            self.prevalence_names = [self.exposure_names[i] for i in kept]
-        terms = tuple(Term(term.error, term.lod is not None) for term in formula.measured)
-        self.structure = Structure(family, tuple(coefficients), levels, terms, exposure, prevalence)
+            binary_term = BinaryTerm(Misclassified(count), Categorical(count, own))
+        parts = tuple(term.part(j) for j, term in enumerate(formula.measured))
+        exposure = Normal(count, tuple(part.term for part in parts if part.is_modelled), design)
+        self.structure = Structure(
+            outcome, tuple(coefficients), levels, parts, exposure, binary_term
+        )
         self._learnt = frame, naive
         self.curves = self._tabulate(frame, best) if self.structure.has_curves else None
 
     @functools.cached_property
-    def names(self) -> list[str]:
-        return [name.replace(_EXTENDED, "") for name in self.outcome.names]
+    def labels(self) -> Labels:
+        names = [name.replace(_EXTENDED, "") for name in self.outcome.names]
+        extra = self.exposure.names if self.exposure else ["Intercept"] * self.adds_intercept
+        columns = [names[k] for k in self.stored] + extra
+        return Labels(self.formula.outcome.text, names, self.formula.latent_names, columns)
 
-    def _extend_splines(self, term: Any) -> Any:
+    @functools.cached_property
+    def parameters(self) -> dict[Slot, Parameters]:
+        return self.structure.parameters(self.labels)
+
+    def _extend_splines(self, term: Term) -> Term:
         """True values may lie beyond the readings, where formulaic's B-splines refuse to go."""
         factor = term.factors[0]
         expression = self.formula.factors.get(factor.expr)
         latent = expression and set(expression.columns) & set(self.formula.latent_names)
         if latent and called(expression.tree) == "bs" and "extrapolation" not in factor.expr:  # type: ignore[union-attr]
-            return type(term)(
-                [type(factor)(f"{factor.expr[:-1]}{_EXTENDED})", eval_method="python")]
-            )
+            return Term([type(factor)(f"{factor.expr[:-1]}{_EXTENDED})", eval_method="python")])
         return term
 
     def _place_coefficients(self) -> tuple[list[Coefficient], set[int]]:
@@ -103,17 +119,14 @@ class Layout:
         first = len(self.stored)
         if self.formula.exposure is not None:
             self.exposure, columns = Encoder.learn(self.formula.exposure, frame)
-            self.exposure_names = self.exposure.names
-            if not self.exposure_names:
+            if not self.exposure.names:
                 raise InputError("`exposure` has no term. For a constant mean, write '~ 1'.")
             own = range(len(columns))
             return Design(tuple(first + i for i in own), self.exposure.levels(columns, own))
         indices = tuple(coefficients[k].column or 0 for k in plain)
-        self.exposure_names = [self.names[k] for k in plain]
         if levels:
             return Design(indices, tuple(map(plain.index, levels)))
         self.adds_intercept = True
-        self.exposure_names.insert(0, "Intercept")
         return Design((first, *indices), (0,))
 
     def columns(self, frame: pd.DataFrame, binary: float = 0.0) -> np.ndarray:
@@ -134,19 +147,13 @@ class Layout:
         )
         return np.vstack([outcome[self.stored], extra])
 
-    @property
-    def column_names(self) -> list[str]:
-        extra = self.exposure_names if self.exposure else ["Intercept"] * self.adds_intercept
-        return [self.names[k] for k in self.stored] + extra
-
     def _tabulate(self, frame: pd.DataFrame, best: Mapping[str, np.ndarray]) -> Curves:
         """Each transformation of the true value, over the readings' range and 2 SDs beyond."""
         term = self.formula.measured[0]
-        logged = term.error == "multiplicative"
-        latent = np.log(best[term.name]) if logged else best[term.name]
+        latent = term.part().latent(best[term.name])
         margin = 2 * latent.std() or 1.0
         grid = np.linspace(latent.min() - margin, latent.max() + margin, _CURVE_POINTS)
-        values = dict.fromkeys(best, 0.0) | {term.name: np.exp(grid) if logged else grid}
+        values = dict.fromkeys(best, 0.0) | {term.name: term.part().true_value(grid)}
         indices = [
             k for k, each in enumerate(self.structure.coefficients) if each.curve is not None
         ]
@@ -155,12 +162,15 @@ class Layout:
             steps = np.abs(np.diff(curve))
             if not np.isfinite(curve).all() or steps.max() > 0.9 * np.ptp(curve):
                 raise InputError(
-                    f"{self.names[k]} must be finite and continuous for every true value that the "
+                    f"{self.labels.coefficients[k]} must be finite and continuous for every true value that the "
                     f"error allows, {grid[0]:.3g} to {grid[-1]:.3g}. Transform the readings "
                     "instead, as in me(log(w)), or use error='multiplicative'."
                 )
-        cubics = CubicSpline(grid, table.T).c.transpose(0, 2, 1)
-        return Curves(grid[0], grid[1] - grid[0], cubics)
+        whole = CubicSpline(grid[::128], table.T[::128]).c.transpose(0, 2, 1)[..., :1]
+        polynomial = Curves(grid[0], grid[-1] - grid[0], whole)
+        if np.all(np.abs(polynomial.at(grid) - table).T < 1e-9 * np.ptp(table, axis=1)):
+            return polynomial
+        return Curves(grid[0], grid[1] - grid[0], CubicSpline(grid, table.T).c.transpose(0, 2, 1))
 
 
 _EXTENDED = ", extrapolation='extend'"

@@ -1,0 +1,155 @@
+"""One data set's arrays, with rows on the last axis. A batch has data sets on a first one too."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mismeasure.laws import Numbers, Response
+from mismeasure.posterior.priors import Priors
+
+
+class Replicates(NamedTuple):
+    """An `me` term as recorded, on the scale on which its errors are Gaussian. Absent is zero."""
+
+    values: Numbers  # (replicate, row), like the next two
+    present: Numbers
+    detected: Numbers
+    truth: Numbers
+    validated: Numbers
+    unit: Numbers  # one reading's error variance over τ²
+    limit: Numbers = None
+
+    @property
+    def count(self) -> Numbers:  # type: ignore[override]
+        return self.detected.sum(axis=-2)
+
+    @property
+    def mean(self) -> Numbers:
+        """Of the detected readings."""
+        return (self.values * self.detected).sum(axis=-2) / self.count.clip(1)
+
+    @property
+    def recorded(self) -> Numbers:
+        """The mean reading, non-detects and all, which is what a naive analysis uses."""
+        return self.values.sum(axis=-2) / self.present.sum(axis=-2).clip(1)
+
+    @property
+    def is_read(self) -> Numbers:
+        return self.present.any(axis=-2)
+
+    @property
+    def paired(self) -> Numbers:
+        """Rows that have both a true value and a detected reading."""
+        return self.validated & (self.count > 0)
+
+    @property
+    def df(self) -> Numbers:
+        """How many errors each row shows, without an exposure model."""
+        return (self.count - ~self.validated).clip(0) * (self.unit > 0)
+
+    def errors(self, values: Numbers) -> Numbers:
+        """(replicate, row) values, as far as they bear on the errors, in units of τ.
+
+        Without a true value, only the differences between a row's readings do.
+        """
+        mean = (values * self.detected).sum(axis=-2) / self.count.clip(1)
+        weight = (self.unit > 0) * (self.unit + (self.unit == 0)) ** -0.5
+        centred = values - (mean * ~self.validated)[..., None, :]
+        return centred * self.detected * weight[..., None, :]
+
+    @property
+    def squares(self) -> Numbers:
+        """Each row's sum of squared errors, on `df` degrees of freedom, if they are unbiased."""
+        return (self.errors(self.values - self.truth[..., None, :]) ** 2).sum(axis=-2)
+
+
+class Readings(NamedTuple):
+    """An `me` term, reduced to what the likelihood needs of each row."""
+
+    best: Numbers  # the true value on validation rows, else the mean of the detected readings
+    seen: Numbers  # whether there is one
+    noise: Numbers  # its error variance over τ²; `seen` and this have length 1 if all rows agree
+    non_detects: Numbers = None
+    limit: Numbers = None
+    unit: Numbers = None  # as in `Replicates`, where there is a limit
+
+
+class Categories(NamedTuple):
+    """An `mc` term's readings and true values: 0, 1 or NaN."""
+
+    reading: Numbers
+    truth: Numbers
+    change: Numbers  # what the columns gain when the covariate goes from 0 to 1
+
+
+class Curves(NamedTuple):
+    """Functions of a true value, as cubics on an even grid."""
+
+    first: Numbers
+    step: Numbers
+    cubics: Numbers  # (power, from the third down; curve; interval)
+
+    def at(self, latent: Numbers) -> Numbers:
+        """(curve, ...). Beyond the grid, each goes on in a straight line."""
+        xp, intervals = latent.__array_namespace__(), self.cubics.shape[-1]
+        inside = xp.clip(latent, self.first, self.first + intervals * self.step)
+        interval = xp.clip(xp.floor((inside - self.first) / self.step), 0, intervals - 1)
+        if intervals == 1:  # a polynomial needs no looking up
+            interval = np.zeros((1,) * latent.ndim)
+        along = inside - self.first - interval * self.step
+        a, b, c, d = xp.asarray(self.cubics)[:, :, interval.astype(int)]
+        value = ((a * along + b) * along + c) * along + d
+        return value + ((3 * a * along + 2 * b) * along + c) * (latent - inside)
+
+
+class Rows(NamedTuple):
+    """What the likelihood reads. Padding is a real row that is not `used`."""
+
+    used: Numbers
+    columns: Numbers  # (column, row), of the error-free terms
+    response: Response
+    offset: Numbers = None
+    readings: tuple[Readings, ...] = ()
+    categories: Categories | None = None
+    curves: Curves | None = None
+    share: Numbers = None  # how many rows each one stands for, once compressed
+
+    def given(self, category: Numbers) -> "Rows":
+        """The rows as if the misclassified covariate were known to be `category`."""
+        if self.categories is None:
+            return self
+        by_row = category[..., None, :] if np.ndim(category) else category
+        return self._replace(
+            columns=self.columns + by_row * self.categories.change, categories=None
+        )
+
+    def at_best_guess(self, validated: bool = True) -> "Rows":
+        """With the misclassified covariate as read, unless it is `validated`; 0 if it is neither."""
+        if self.categories is None:
+            return self
+        xp, (reading, truth, *_) = self.used.__array_namespace__(), self.categories
+        return self.given(
+            xp.nan_to_num(xp.where(xp.isnan(truth) | (not validated), reading, truth))
+        )
+
+
+class Dataset(NamedTuple):
+    """A data set as it comes from a table."""
+
+    rows: Rows
+    replicates: tuple[Replicates, ...]
+    priors: Priors
+    stated: tuple[Numbers, ...] = ()  # quantiles of each τ, where a number or a prior gives it
+    pattern: Numbers = None  # (pattern, row): rows alike in noise, if they can be compressed
+
+
+def mean_over(used: Numbers, values: Numbers) -> Numbers:
+    xp = used.__array_namespace__()
+    return xp.sum(xp.where(used, values, 0), axis=-1) / xp.maximum(used.sum(axis=-1), 1)
+
+
+def combine(weights: Numbers, indices: tuple[int | None, ...], columns: Numbers) -> Numbers:
+    """Σ weights[k]·columns[indices[k]], leaving out each k whose index is None."""
+    placing = np.array([[index == row for index in indices] for row in range(len(columns))], float)
+    placed = placing.reshape(len(columns), len(indices)) @ weights
+    return placed.__array_namespace__().tensordot(placed, columns, axes=1)

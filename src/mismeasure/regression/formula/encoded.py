@@ -1,0 +1,252 @@
+"""From a formula and a table to batches of padded arrays, with every data set checked."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mismeasure.engine.batching import take
+from mismeasure.errors import InputError
+from mismeasure.formulas.encoding import read_covariates
+from mismeasure.formulas.responses import LeftSide, describe_dropped, says_nothing
+from mismeasure.laws import Response
+from mismeasure.posterior.parameters import Slot
+from mismeasure.posterior.settings import one_of
+from mismeasure.regression.dataset import Categories, Dataset, Readings, Replicates, Rows
+from mismeasure.regression.estimators.base import Estimator
+from mismeasure.regression.formula.follow_up import refuse_split_follow_up
+from mismeasure.regression.formula.layout import Layout
+from mismeasure.regression.formula.padding import Batch, at_rows, pad
+from mismeasure.regression.formula.parser import Formula
+from mismeasure.regression.formula.priors import GivenPriors, place_priors, stated_errors
+from mismeasure.regression.formula.readings import read_binary, read_measured
+from mismeasure.regression.outcomes import FAMILIES
+from mismeasure.regression.structure import Structure
+from mismeasure.tables.table import Table
+
+MOST_PATTERNS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoded:
+    """Everything that the estimators need, and the names that their results need."""
+
+    table: Table
+    layout: Layout
+    positions: np.ndarray  # of the table's rows that are kept, in the order of `whole`
+    whole: Dataset  # all the groups' rows together, unpadded
+    covariates: pd.DataFrame  # of the rows used
+    notes: list[str]  # on the rows that were left out
+    batches: list[Batch]
+
+    @property
+    def structure(self) -> Structure:
+        return self.layout.structure
+
+    def parameters(self, slots: Iterable[Slot] | None = None) -> list[str]:
+        """These slots' free parameters, in the order in which models report them."""
+        declared, limits = self.layout.parameters, self.whole.priors.limits
+        return [declared[slot].names[i] for slot in slots or declared for i in limits[slot].free]
+
+
+class _Columns(NamedTuple):
+    """What the formula reads from each row of the table."""
+
+    response: Response
+    covariates: pd.DataFrame
+    offset: np.ndarray | None
+    replicates: list[Replicates]
+    categories: Categories | None
+
+
+def encode(
+    formula: Formula,
+    table: Table,
+    family: str | None,
+    effects: str,
+    given: GivenPriors,
+    estimator: Estimator,
+) -> Encoded:
+    name = _usual_family(formula.outcome, table) if family is None else family
+    outcome = FAMILIES[one_of("family", name, FAMILIES)].configured(formula.outcome, effects)
+    read = _Columns(
+        response=outcome.read(formula.outcome, table),
+        covariates=read_covariates(table, formula.covariates, formula.factors.values()),
+        offset=formula.offset(table),
+        replicates=[read_measured(term, table) for term in formula.measured],
+        categories=read_binary(formula.binary, table) if formula.binary else None,
+    )
+    used, positions, notes = _choose_rows(formula, table, read, estimator)
+    if read.response.entry is not None and formula.terms:
+        values = [row for each in read.replicates for row in (*each.values, each.truth)]
+        values += read.categories[:2] if read.categories else []
+        refuse_split_follow_up(table, read.response, values, used)
+    complete = read.covariates[used].reset_index(drop=True)
+    readings = [
+        t.part().reduce(own) for t, own in zip(formula.measured, read.replicates, strict=True)
+    ]
+    layout = Layout(formula, outcome, complete, _best_guesses(formula, readings, read, used))
+    rows, replicates = _gather_rows(layout, table, read, complete, used, positions)
+
+    priors = place_priors(layout, given, estimator.uses_priors)
+    stated = stated_errors(layout, priors, given, estimator)
+    whole = Dataset(rows, replicates, priors, stated, _patterns(layout.structure, rows))
+    if obstacle := estimator.obstacle(layout.structure, whole):
+        raise InputError(obstacle)
+    batches = [
+        checked
+        for batch in pad(whole, table.group[positions], table)
+        if len((checked := _checked(batch, layout, table, estimator)).groups)
+    ]
+    return Encoded(table, layout, positions, whole, complete, notes, batches)
+
+
+def _checked(batch: Batch, layout: Layout, table: Table, estimator: Estimator) -> Batch:
+    """The data sets that can support the model. The table is told why the others cannot."""
+    datasets = batch.datasets._replace(rows=batch.datasets.rows._replace(curves=layout.curves))
+    sound = np.ones(len(batch.groups), bool)
+    with np.errstate(all="ignore"):
+        for failed, message in layout.structure.checks(
+            datasets, layout.labels, not estimator.models_truth, estimator.models_error
+        ):
+            for i in np.flatnonzero(failed & sound):
+                table.fail(batch.groups[i], message(int(i)))
+            sound &= ~failed
+    return batch if sound.all() else take(batch, sound)
+
+
+def _usual_family(outcome: LeftSide, table: Table) -> str:
+    if outcome.kind != "plain":
+        return "weibull"
+    value = outcome.parts["value"]
+    if value.column and table.values(value.column).dtype != float:
+        return "binomial"
+    values = value.spelled(table)
+    distinct = np.unique(values[~np.isnan(values)])
+    common = np.isin(values, (0, 1)).sum() / max(1, np.sum(~np.isnan(values)))
+    if common == 1:
+        return "binomial"
+    if len(distinct) == 2 or (len(distinct) == 3 and common > 0.95):
+        codes = ", ".join(f"{code:g}" for code in distinct)
+        raise InputError(
+            f"The outcome {value} takes only the values {codes}, so it may be binary or not. "
+            f"Recode it as 0 and 1, write I({value.source} == {distinct[1]:g}), or give "
+            "family='gaussian'."
+        )
+    return "gaussian"
+
+
+def _choose_rows(
+    formula: Formula, table: Table, read: _Columns, estimator: Estimator
+) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """Which rows are used whole, the positions of all that are kept, and notes on the rest."""
+    gaps = {formula.outcome.text: np.isnan(read.response.lower)}
+    gaps |= {str(name): column.isna().to_numpy() for name, column in read.covariates.items()}
+    if read.offset is not None:
+        gaps["the offset"] = np.isnan(read.offset)
+    # A row with no reading is integrated over, if the method has a model to do it with.
+    for term, own in zip(formula.measured, read.replicates, strict=True):
+        if not estimator.models_truth:
+            gaps[term.name] = ~own.is_read
+        elif not term.part().is_modelled:
+            gaps[term.name] = ~own.is_read & ~own.validated
+    # Without its outcome, a validation row still shows how readings stray from the truth.
+    validating = [own.validated & own.is_read for own in read.replicates]
+    if read.categories and formula.binary:
+        reading, truth, *_ = read.categories
+        validating.append(~np.isnan(reading + truth))
+        gaps[formula.binary.name] = np.isnan(reading) & (not estimator.models_truth)
+
+    sound, empty = ~table.faulty, says_nothing(read.response)
+    incomplete = np.any(list(gaps.values()), axis=0) & sound
+    lacking = ", ".join(name for name, gap in gaps.items() if (gap & sound).any())
+    used = sound & ~incomplete & ~empty
+    if not used.any():
+        cause = (
+            f"Every row has a missing value, in {lacking}."
+            if lacking
+            else "No row has any time at risk."
+        )
+        raise InputError(next(iter(table.faults.values()), cause))
+    kept = used | (sound & np.any(validating, axis=0) & estimator.models_error)
+    return used, np.flatnonzero(kept), describe_dropped(incomplete, lacking, empty, kept)
+
+
+def _gather_rows(
+    layout: Layout,
+    table: Table,
+    read: _Columns,
+    complete: pd.DataFrame,
+    used: np.ndarray,
+    positions: np.ndarray,
+) -> tuple[Rows, tuple[Replicates, ...]]:
+    """Rows that are kept only to validate borrow the rest from a complete row."""
+    columns = _checked_columns(layout, table, complete, used)
+    among_used = np.maximum(np.cumsum(used) - 1, 0)[positions]
+    stand_in, used = np.flatnonzero(used)[among_used], used[positions]
+    replicates = tuple(
+        own._replace(present=own.present & (used | own.validated | own.detected))
+        for own in at_rows(read.replicates, positions)
+    )
+    if categories := at_rows(read.categories, positions):
+        categories = categories._replace(
+            reading=np.where(used | ~np.isnan(categories.truth), categories.reading, np.nan),
+            change=at_rows(layout.columns(complete, binary=1.0) - columns, among_used),
+        )
+    rows = Rows(
+        used=used,
+        columns=at_rows(columns, among_used),
+        response=at_rows(read.response, stand_in),
+        offset=at_rows(read.offset, stand_in),
+        readings=tuple(
+            part.reduce(replicates[part.term]) for part in layout.structure.measurements
+        ),
+        categories=categories,
+        curves=layout.curves,
+    )
+    return rows, replicates
+
+
+def _best_guesses(
+    formula: Formula, readings: list[Readings], read: _Columns, used: np.ndarray
+) -> dict[str, np.ndarray]:
+    guesses = {}
+    for term, (best, seen, *_) in zip(formula.measured, readings, strict=True):
+        if not (seen := seen & used).any():
+            raise InputError(f"No complete row has a reading of {term.name!r}. Check its columns.")
+        guesses[term.name] = term.part().true_value(np.where(seen, best, best[seen].mean())[used])
+    if formula.binary and read.categories:
+        guesses[formula.binary.name] = np.nan_to_num(read.categories.reading[used])
+    return guesses
+
+
+def _checked_columns(
+    layout: Layout, table: Table, frame: pd.DataFrame, used: np.ndarray
+) -> np.ndarray:
+    columns = layout.columns(frame)
+    finite, bad = np.isfinite(columns), np.zeros(len(table), bool)
+    bad[used] = ~finite.all(axis=0)
+
+    def complaint(row: int) -> str:
+        name = layout.labels.columns[int(finite[:, used[:row].sum()].argmin())]
+        return f"{name} is not finite. Correct the value or drop the row."
+
+    table.reject(bad, complaint)
+    return columns
+
+
+def _patterns(structure: Structure, rows: Rows) -> np.ndarray | None:
+    """Which rows are alike in noise, if a linear model would gain from compressing them."""
+    if not (structure.outcome.is_linear and structure.is_additive):
+        return None
+    code = np.zeros(len(rows.used), int)
+    for readings in rows.readings:
+        own, distinct = pd.factorize(np.where(readings.seen, readings.noise, -1), sort=True)
+        code = pd.factorize(code * len(distinct) + own, sort=True)[0]
+    count = code.max() + 1
+    compressed_rows = count * (len(rows.columns) + len(rows.readings) + 1)
+    if count > MOST_PATTERNS or (count > 8 and compressed_rows > len(code)):
+        return None
+    return code == np.arange(count)[:, None]

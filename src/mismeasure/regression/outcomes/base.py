@@ -1,0 +1,134 @@
+"""What a regression asks of its outcome's family."""
+
+from collections.abc import Callable, Iterator
+from typing import ClassVar, NamedTuple, Protocol, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mismeasure.errors import InputError
+from mismeasure.formulas.responses import LeftSide
+from mismeasure.laws import Numbers, Response
+from mismeasure.posterior.parameters import Starts, Values
+from mismeasure.regression import quadrature
+from mismeasure.regression.least_squares import Guess, is_constant
+from mismeasure.regression.parts import Check, Inspection, Part
+from mismeasure.regression.quadrature import Rule
+from mismeasure.tables.table import Table
+
+Expectation = Callable[[Callable[[Array], Array]], Array]  # of a function of η, given the readings
+
+
+class Likelihood(NamedTuple):
+    """Each row's, as exp(log)·factor. Logs are slow, and factors can share one."""
+
+    log: Array
+    factor: Array | None = None
+
+    def logged(self) -> Array:
+        return self.log if self.factor is None else self.log + jnp.log(self.factor)
+
+
+class Times(Protocol):
+    """What a family of times says at given points."""
+
+    def survival(self, values: Values, eta: Array, time: Array) -> Array: ...
+    def hazard(self, values: Values, eta: Array, time: Array) -> Array: ...
+    def quantile(self, values: Values, eta: Array, probability: Array) -> Array: ...
+    def mean(self, values: Values, eta: Array, horizon: Array) -> Array: ...
+
+
+class Outcome(Part, Protocol):
+    """The distribution of a response given its linear predictor η."""
+
+    name: ClassVar[str]
+    is_binary: ClassVar[bool] = False
+    is_positive: ClassVar[bool] = False  # then a `Response` holds its log
+    rules: ClassVar[tuple[Rule, ...]] = quadrature.CENTRED_RULES[1:]  # for a straight η
+
+    def read(self, left: LeftSide, table: Table) -> Response:
+        """With NaN in `lower` where a row has no outcome."""
+
+    def log_density(self, values: Values, response: Response, eta: Array) -> Array:
+        """Less `log_constant`."""
+
+    def draw(self, key: Array, values: Values, eta: Array, response: Response) -> Array:
+        """A new `Response.lower` for each row, uncensored, and after its entry."""
+
+    def guess(self, response: Response, used: Array) -> Guess: ...
+
+    def predict(self, values: Values, expect: Expectation) -> Array:
+        """The mean response, or the median of a time."""
+
+    def configured(self, left: LeftSide, effects: str) -> Self:
+        """The family as this left-hand side and `effects` need it."""
+        if effects == "hazard":
+            raise InputError(
+                f"The {self.name} family has no hazard ratios. effects='hazard' is for "
+                "exponential, weibull and rayleigh."
+            )
+        if left.kind != "plain":
+            raise InputError(f"The {self.name} family cannot be censored, as {left.text} is.")
+        return self
+
+    def starts(self, guess: Guess, residual_sd: Array) -> Starts:
+        """Of its own parameters, given the working response's residual SD."""
+        return {}
+
+    def log_constant(self, response: Response) -> Numbers:
+        """The part of the log-density, in the response's own units, that no parameter changes."""
+        return 0.0
+
+    def marginal(
+        self, values: Values, response: Response, mean: Array, sd: Array, rule: Rule, share: Numbers
+    ) -> Likelihood | None:
+        """The density averaged over a normal η, if there is a faster way than plain quadrature."""
+        return None
+
+    def complete(self, key: Array, values: Values, eta: Array, response: Response) -> Array:
+        """`Response.lower`, with a draw in place of each censored value."""
+        return response.lower
+
+    def per_location(self, values: Values) -> Array | float:
+        """η divided by the location that `guess` describes."""
+        return 1.0
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the response is η plus Gaussian noise, seen exactly. Its one slot is the SD."""
+        return False
+
+    @property
+    def needs_sandwich(self) -> bool:
+        """Whether the unseen part of a true value adds variance that its model SEs leave out."""
+        return self.is_linear
+
+    @property
+    def prior_scale(self) -> str:
+        """Where the default priors on coefficients are, if not on η."""
+        return ""
+
+    def ratio(self, left: LeftSide) -> str | None:
+        """What the exponential of a coefficient is."""
+        return None
+
+    def times(self) -> Times:
+        raise InputError(f"The {self.name} family does not model times. Use predict().")
+
+    def kinds(self, left: LeftSide, response: Response) -> dict[str, np.ndarray]:
+        """The kinds of row that a printed fit counts."""
+        return {}
+
+    def one_sided(self, response: Response) -> dict[str, np.ndarray]:
+        """The kinds of row that bound η on one side only, as a group of nothing else has them."""
+        return {}
+
+    def checks(self, seen: Inspection) -> Iterator[Check]:
+        yield Check(
+            self.is_constant(seen.batch.rows.response, seen.batch.rows.used),
+            lambda _: f"The outcome {seen.labels.outcome} is constant, so there is nothing to fit.",
+        )
+
+    def is_constant(self, response: Response, used: Numbers) -> Numbers:
+        return is_constant(response.lower, used)
