@@ -41,7 +41,7 @@ def encode(formula, data, **arguments):
 def prepared(problem, compressed=True):
     from mismeasure.regression.preparation import prepare
 
-    sample = take(problem.batches[0].sample, 0)
+    sample = take(problem.batches[0].datasets, 0)
     sample = sample if compressed else sample._replace(pattern=None)
     return jax.jit(prepare, static_argnums=0)(problem.layout.structure, sample)
 

@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from mismeasure.regression.outcomes.families import FAMILIES
 from scipy import integrate, special, stats
 
 import mismeasure as mm
-from mismeasure.laws import log_ndtr
+from mismeasure.laws import Response, log_ndtr
+from mismeasure.regression.outcomes import FAMILIES
+from mismeasure.regression.parts import Labels
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -42,19 +43,25 @@ def test_every_kind_of_row_matches_scipy(name, location, sigma, low, high):
 @each_family
 def test_curves_quantiles_means_and_draws_match_scipy(name):
     family, law = FAMILIES[name], SCIPY[name](0.7, 0.4)
-    at = np.float64(0.7), np.float64(2.5 if name == "weibull" else 0.4)
+    at = (
+        {
+            slot: np.array([2.5 if name == "weibull" else 0.4])
+            for slot in family.parameters(Labels())
+        },
+        np.float64(0.7),
+    )
     shares = np.array([0.05, 0.5, 0.9])
     times = law.ppf(shares)
-    np.testing.assert_allclose(family.quantile(shares, *at), times)
-    np.testing.assert_allclose(family.survival(times, *at), 1 - shares)
-    np.testing.assert_allclose(family.hazard_rate(times, *at), law.pdf(times) / (1 - shares))
+    np.testing.assert_allclose(family.quantile(*at, shares), times)
+    np.testing.assert_allclose(family.survival(*at, times), 1 - shares)
+    np.testing.assert_allclose(family.hazard(*at, times), law.pdf(times) / (1 - shares))
     restricted = law.expect(lambda t: t, ub=times[2]) + 0.1 * times[2]
     np.testing.assert_allclose(
-        family.mean(np.array([times[2], np.inf]), *at), [restricted, law.mean()], rtol=1e-6
+        family.mean(*at, np.array([times[2], np.inf])), [restricted, law.mean()], rtol=1e-6
     )
-    ends = np.log(times[1:]) if family.logged else times[1:]
-    draws = family.simulate_between(jax.random.key(0), np.full(4000, 0.7), at[1], *ends)
-    places = (law.cdf(np.exp(draws) if family.logged else draws) - 0.5) / 0.4
+    ends = np.log(times[1:]) if family.is_positive else times[1:]
+    draws = family.complete(jax.random.key(0), at[0], np.full(4000, 0.7), Response(*ends))
+    places = (law.cdf(np.exp(draws) if family.is_positive else draws) - 0.5) / 0.4
     assert stats.kstest(places, "uniform").pvalue > 0.001
 
 

@@ -101,7 +101,7 @@ def test_external_validation_rows_inform_the_error_and_nothing_else():
 
 def test_the_exposure_model_takes_its_own_formula():
     assert encode("y ~ 0 + me(w, w2) + z", linear_data(), exposure="~ site").parameters(
-        ["exposure"]
+        [("exposure", 0)]
     ) == [f"exposure[w, {name}]" for name in ("Intercept", "site[T.b]", "site[T.c]")]
 
 

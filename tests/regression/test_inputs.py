@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from numpyro import distributions
 
 import mismeasure as mm
+from mismeasure.posterior.parameters import Slot
 from mismeasure.posterior.prior_text import read_prior
 from mismeasure.regression.formula.parser import parse_formula
 
@@ -138,15 +139,15 @@ def test_refusals(formula, data, arguments, message):
 )
 def test_coefficient_names(formula, names):
     frame = DATA.assign(**{"CT.Mean": DATA.w, "second reading": DATA.w2})
-    assert encode(formula, frame).parameters(["coefficients"]) == names
+    assert encode(formula, frame).parameters([Slot("coefficients")]) == names
 
 
 def test_a_specific_prior_beats_its_group_and_a_number_fixes():
     problem = encode(
         VALIDATED, DATA, priors={"z": 0.25, "coefficients": "Normal(0, 1)", "sigma2": 4}
     )
-    assert problem.parameters(["coefficients", "scale"]) == ["Intercept", "w"]
-    assert problem.priors.limits["scale", 0].lower == [2]
+    assert problem.parameters([Slot("coefficients"), Slot("sigma")]) == ["Intercept", "w"]
+    assert problem.whole.priors.limits[Slot("sigma")].lower == [2]
 
 
 def test_the_frame_that_was_passed_is_left_alone():

@@ -12,6 +12,7 @@ from scipy import special, stats
 from mismeasure.engine.base import Status
 from mismeasure.regression import quadrature
 from mismeasure.regression.model import Regression
+from mismeasure.regression.results.describing import prior_densities
 
 pytestmark = pytest.mark.usefixtures("float64")
 GRID = np.linspace(-12, 12, 24001)[:, None]
@@ -143,8 +144,9 @@ def test_a_prior_is_a_density_on_the_quantity_that_its_key_names(text, twin):
         values = model.unpack(np.array([5.0, slope, sigma]), data)
         expected = np.log(twin.pdf(sigma**2) * 2 * sigma) + slope
         expected += stats.expon.logpdf(np.exp(slope), scale=0.25)
-        whole = [each.log_density(values, normalised=True) for each in data.priors.densities]
-        assert sum(whole) == pytest.approx(expected)
+        drawn = prior_densities(problem, data.priors)
+        whole = drawn["sigma"](np.array([sigma])) * drawn["z"](np.array([slope]))
+        assert np.log(whole) == pytest.approx(expected)
         constants.append(model.log_prior(values, data) - expected)
     assert constants[0] == pytest.approx(constants[1])
 

@@ -285,7 +285,7 @@ ERRORS = {
 def test_nor_is_it_in_other_workbooks(suffix, term, tmp_path):
     (tmp_path / f"data.{suffix}").write_bytes(ERRORS[suffix])
     with pytest.raises(mm.InputError, match="'#DIV/0!' in row 3"):
-        pose(f"y ~ {term}", tmp_path / f"data.{suffix}")
+        encode(f"y ~ {term}", tmp_path / f"data.{suffix}")
 
 
 @pytest.mark.parametrize(
@@ -293,7 +293,7 @@ def test_nor_is_it_in_other_workbooks(suffix, term, tmp_path):
 )
 def test_a_short_file_keeps_its_letters(word, encoding, tmp_path):
     (tmp_path / "data.csv").write_bytes(f"y,{word}\n1,2\n2,3\n4,4\n3,7\n".encode(encoding))
-    assert len(pose(f"y ~ log({word})", tmp_path / "data.csv").parameters()) == 3
+    assert len(encode(f"y ~ log({word})", tmp_path / "data.csv").parameters()) == 3
 
 
 @given(st.text("abeéèêëàçœ€’«»ÉÀ", min_size=1), st.sampled_from(["utf-8", "cp1252"]))
@@ -320,7 +320,7 @@ def test_what_cannot_be_unpacked_or_decoded_is_named(name, content, message, tmp
     monkeypatch.setattr(files, "MOST_UNPACKED", 50_000)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(mm.InputError, match=f"{name}.*{message}"):
-        pose("y ~ dose", tmp_path / name)
+        encode("y ~ dose", tmp_path / name)
 
 
 @pytest.mark.parametrize("write", [pyreadstat.write_dta, pyreadstat.write_sav])

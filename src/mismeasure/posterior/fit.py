@@ -152,7 +152,7 @@ class Fit:
         return kinds[kind or next(iter(kinds))](**options)
 
     def _arviz_groups(self) -> dict[str, dict[str, np.ndarray]]:
-        draws, posterior = self._require_draws(), {}
+        draws, posterior = self._require_draws(), dict[str, np.ndarray]()
         for name, each in draws.items():
             own = name.replace("/", "÷")  # netCDF keeps "/" for its paths
             while own in ("chain", "draw", *posterior) or (own != name and own in draws):

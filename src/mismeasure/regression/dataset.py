@@ -124,7 +124,7 @@ class Rows(NamedTuple):
         )
 
     def at_best_guess(self, validated: bool = True) -> "Rows":
-        """With the misclassified covariate as read, unless it is `validated`; 0 if it is neither."""
+        """With the misclassified covariate as read, unless it is `validated`, or else 0."""
         if self.categories is None:
             return self
         xp, (reading, truth, *_) = self.used.__array_namespace__(), self.categories

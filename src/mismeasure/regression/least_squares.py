@@ -77,7 +77,7 @@ def regress(
     centring = jnp.eye(size) + is_level[:, None] * mean_over(used, design) * ~is_level
     unit = guess.unit if len(levels) else jnp.hypot(guess.unit, guess.centre)
     sd = unit * widening * jnp.linalg.norm(centring @ whole[undo], axis=1)
-    arguments = is_level * guess.centre, PRIOR_WIDTH * (1 + is_level) * sd
+    arguments = guess.centre * is_level, PRIOR_WIDTH * (1 + is_level) * sd
     prior = DefaultPrior(distributions.Normal, arguments, centring)
     start = Start((whole @ root[:size, size])[undo], sd, whitening, prior)
     return LeastSquares(start, root[size, size], projection[:, size + 1 :])

@@ -25,7 +25,8 @@ from mismeasure.regression.parts import COEFFICIENTS, Gaussian
 from mismeasure.regression.quadrature import Rule
 from mismeasure.regression.structure import Structure
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Component(NamedTuple):

@@ -37,7 +37,7 @@ class FirstGuess(NamedTuple):
 
 
 def first_guess(structure: Structure, dataset: Dataset) -> FirstGuess:
-    starts, proxies, exposure = {}, [], structure.exposure
+    starts, proxies, exposure = Starts(), list[Proxy](), structure.exposure
     if structure.binary:
         starts, category = structure.binary.exposure.starts(dataset)
         starts |= structure.binary.error.starts()

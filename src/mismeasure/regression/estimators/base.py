@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable
 from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
-from jax import Array
 
 from mismeasure.engine.batching import over_datasets, take
 from mismeasure.engine.driver import Posterior, Run
 from mismeasure.errors import InputError
+from mismeasure.laws import Numbers
 from mismeasure.posterior.parameters import Slot, Support
 from mismeasure.posterior.priors import Priors
 from mismeasure.regression.dataset import Dataset
@@ -22,9 +22,9 @@ Result = TypeVar("Result")
 class Path(NamedTuple):
     """SIMEX's outcome parameters at each ζ from 0 up, and the fitted curve from −1 up."""
 
-    zeta: Array
-    means: Array
-    curve: Array
+    zeta: Numbers
+    means: Numbers
+    curve: Numbers
 
 
 class Estimate(NamedTuple):

@@ -159,16 +159,16 @@ class Layout:
         ]
         table = self.outcome(frame.iloc[np.zeros(len(grid), int)].assign(**values))[indices]
         for k, curve in zip(indices, table, strict=True):
-            steps = np.abs(np.diff(curve))
+            name, steps = self.labels.coefficients[k], np.abs(np.diff(curve))
             if not np.isfinite(curve).all() or steps.max() > 0.9 * np.ptp(curve):
                 raise InputError(
-                    f"{self.labels.coefficients[k]} must be finite and continuous for every true value that the "
+                    f"{name} must be finite and continuous for every true value that the "
                     f"error allows, {grid[0]:.3g} to {grid[-1]:.3g}. Transform the readings "
                     "instead, as in me(log(w)), or use error='multiplicative'."
                 )
         whole = CubicSpline(grid[::128], table.T[::128]).c.transpose(0, 2, 1)[..., :1]
         polynomial = Curves(grid[0], grid[-1] - grid[0], whole)
-        if np.all(np.abs(polynomial.at(grid) - table).T < 1e-9 * np.ptp(table, axis=1)):
+        if np.all(1e-9 * np.ptp(table, axis=1) > np.abs(polynomial.at(grid) - table).T):
             return polynomial
         return Curves(grid[0], grid[1] - grid[0], CubicSpline(grid, table.T).c.transpose(0, 2, 1))
 

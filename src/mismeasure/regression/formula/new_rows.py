@@ -8,7 +8,7 @@ import pandas as pd
 from mismeasure.errors import InputError
 from mismeasure.laws import Response
 from mismeasure.regression.dataset import Categories, Rows
-from mismeasure.regression.formula.layout import Layout
+from mismeasure.regression.formula.encoded import Encoded
 from mismeasure.regression.formula.padding import at_rows
 from mismeasure.regression.formula.readings import read_binary, read_measured
 from mismeasure.regression.structure import Structure
@@ -23,19 +23,22 @@ class NewRows(NamedTuple):
 
 
 def read_new_rows(
-    layout: Layout, data: object, given: str | None, as_recorded: bool = False
+    encoded: Encoded, data: object, given: str | None, as_recorded: bool = False
 ) -> NewRows:
     """`given` is "readings" or "truth"; left out, it is whichever the data's columns allow.
 
     With `as_recorded`, readings stand for the true values, as in a naive fit.
     """
-    formula = layout.formula
+    layout, formula = encoded.layout, encoded.layout.formula
     if isinstance(data, dict):
         length = max((len(each) for each in data.values() if np.ndim(each)), default=1)
         data = {name: each if np.ndim(each) else [each] * length for name, each in data.items()}
     needed = [*formula.covariates, *(name for each in formula.offsets for name in each.columns)]
     table = Table(
-        data, needed, optional=[*formula.reading_columns, *formula.latent_names], learnt=learnt
+        data,
+        needed,
+        optional=[*formula.reading_columns, *formula.latent_names],
+        learnt=encoded.table.learnt,
     )
     unread = set(formula.reading_columns) <= set(table.absent)
     given = given or ("truth" if unread else "readings")

@@ -161,7 +161,7 @@ class _TermFinder(ast.NodeTransformer):
             raise InputError("offset() must be a term of its own, added with '+'.")
         if called(node) not in ("me", "mc"):
             return self.generic_visit(node)
-        term = bind_arguments(_me if called(node) == "me" else _mc, node)
+        term = bind_arguments(_me, node) if called(node) == "me" else bind_arguments(_mc, node)
         source = Expression(node).source
         if self.calls.setdefault(term.name, source) != source:
             raise InputError(

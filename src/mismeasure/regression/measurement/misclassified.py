@@ -1,4 +1,4 @@
-"""Misclassification: P(w = 1 given x = 1) is the sensitivity, and P(w = 0 given x = 0) the specificity."""
+"""The sensitivity is P(w = 1 given x = 1), and the specificity likewise for 0."""
 
 import dataclasses
 import functools

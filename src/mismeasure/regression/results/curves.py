@@ -1,20 +1,22 @@
 """What a fit of times says about a covariate profile: curves, quantiles and means."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 import pandas as pd
+from jax import Array
 
 from mismeasure.errors import InputError
 from mismeasure.formulas.responses import tie_across_rows
 from mismeasure.lifetimes.nonparametric import product_limit
-from mismeasure.regression.coordinates import unpack
+from mismeasure.posterior.priors import Priors
+from mismeasure.regression.dataset import Rows
 from mismeasure.regression.formula.encoded import Encoded
 from mismeasure.regression.formula.new_rows import read_new_rows
-from mismeasure.regression.likelihood import error_free_predictor, scale_of
-from mismeasure.regression.outcomes.families import LocationScale
+from mismeasure.regression.formula.padding import at_rows
+from mismeasure.regression.likelihood import error_free_predictor
 from mismeasure.regression.results.draws import Draws
 from mismeasure.regression.structure import Structure
 
@@ -36,50 +38,47 @@ class TimeSummaries:
     _encoded: Encoded
     _draws: Draws
 
-    def survival(self, profiles: Any = None, times: Any = None) -> pd.DataFrame:
+    def survival(self, profiles: object = None, times: object = None) -> pd.DataFrame:
         """S(t), with a pointwise 95% band, for each profile and time."""
         return self._tabulate("survival", profiles, "time", self._times(times))
 
-    def hazard(self, profiles: Any = None, times: Any = None) -> pd.DataFrame:
+    def hazard(self, profiles: object = None, times: object = None) -> pd.DataFrame:
         """f(t) / S(t), with a pointwise 95% band."""
-        return self._tabulate("hazard_rate", profiles, "time", self._times(times))
+        return self._tabulate("hazard", profiles, "time", self._times(times))
 
-    def quantile(self, profiles: Any = None, probabilities: Any = 0.5) -> pd.DataFrame:
+    def quantile(self, profiles: object = None, probabilities: object = 0.5) -> pd.DataFrame:
         """The times by which these shares have had the event: by default, the median."""
         shares = _numbers("probabilities", probabilities)
         if not np.all((shares > 0) & (shares < 1)):
             raise InputError(f"`probabilities` must lie between 0 and 1, not {probabilities!r}.")
         return self._tabulate("quantile", profiles, "probability", shares)
 
-    def mean(self, profiles: Any = None, horizon: Any = np.inf) -> pd.DataFrame:
+    def mean(self, profiles: object = None, horizon: object = np.inf) -> pd.DataFrame:
         """The mean time, or with a `horizon` the restricted mean, E min(T, horizon)."""
         return self._tabulate("mean", profiles, "horizon", self._times(horizon))
 
     @property
-    def _family(self) -> LocationScale:
-        family = self._encoded.layout.structure.family
-        if not isinstance(family, LocationScale):
-            raise InputError(f"The {family.name} family does not model times. Use predict().")
-        return family
+    def _is_positive(self) -> bool:
+        return self._encoded.structure.outcome.is_positive
 
-    def _observed(self) -> list[Any]:
+    def _observed(self) -> list[np.ndarray]:
         """Lower, upper and entry for the rows used, in the response's own units."""
-        rows: Any = self._encoded.whole.rows
+        rows = self._encoded.whole.rows
         lower, upper, entry = rows.response
         parts = (
             lower,
             lower if upper is None else upper,
             np.full_like(lower, -np.inf) if entry is None else entry,
         )
-        return [(np.exp(part) if self._family.logged else part)[rows.used] for part in parts]
+        return [(np.exp(part) if self._is_positive else part)[rows.used] for part in parts]
 
-    def _times(self, times: Any) -> np.ndarray:
+    def _times(self, times: object) -> np.ndarray:
         if times is None:
             seen = np.concatenate(self._observed()[:2])
             seen = seen[np.isfinite(seen)]
             return np.linspace(min(seen.min(), 0), seen.max(), 101)[1:]
         times = _numbers("times", times)
-        if self._family.logged and (times < 0).any():
+        if self._is_positive and (times < 0).any():
             raise InputError("Times cannot be negative.")
         return times
 
@@ -108,15 +107,15 @@ class TimeSummaries:
         return frame.iloc[first].assign(**means).reset_index(drop=True), np.asarray(member)
 
     def _tabulate(
-        self, quantity: str, profiles: Any, name: str, points: np.ndarray
+        self, quantity: str, profiles: object, name: str, points: np.ndarray
     ) -> pd.DataFrame:
-        _ = self._family
+        self._encoded.structure.outcome.times()
         if profiles is None:
             profiles = self._usual_profiles()[0]
-        new = read_new_rows(self._encoded.layout, profiles, "truth")
+        new = read_new_rows(self._encoded, profiles, "truth")
         draws, tables = self._draws.thinned(MOST_DRAWS), []
         for row in range(len(new.rows.used)):
-            one = jax.tree.map(lambda array, row=row: array[..., row : row + 1], new.rows)
+            one = at_rows(new.rows, np.array([row]))
             with jax.enable_x64(True):
                 found = _evaluate(quantity, new.structure, draws.flat(), draws.priors, one, points)
             tables.append(draws.summarise(np.asarray(found)))
@@ -155,7 +154,7 @@ class TimeSummaries:
         return figure
 
 
-def _numbers(name: str, given: Any) -> np.ndarray:
+def _numbers(name: str, given: object) -> np.ndarray:
     try:
         values = np.ravel(np.asarray(given, float))
     except (TypeError, ValueError):
@@ -167,11 +166,11 @@ def _numbers(name: str, given: Any) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _evaluate(
-    quantity: str, structure: Structure, vectors: Any, priors: Any, rows: Any, points: Any
-) -> Any:
-    def one(vector: Any) -> Any:
-        values = unpack(structure, priors, vector)
+    quantity: str, structure: Structure, vectors: Array, priors: Priors, rows: Rows, points: Array
+) -> Array:
+    def one(vector: Array) -> Array:
+        values = priors.unpack(structure.slots, vector)
         eta = error_free_predictor(structure, values, rows)
-        return getattr(structure.family, quantity)(points, eta, scale_of(values))
+        return getattr(structure.outcome.times(), quantity)(values, eta, points)
 
     return jax.vmap(one)(vectors)

@@ -9,16 +9,19 @@ import pandas as pd
 
 from mismeasure.engine.base import Status
 from mismeasure.errors import InputError
+from mismeasure.posterior.analysis import Estimates
 from mismeasure.posterior.fit import Fit
 from mismeasure.posterior.tables import for_reading
 from mismeasure.regression import predictive
+from mismeasure.regression.estimators import wald
+from mismeasure.regression.estimators.base import Estimate, Estimator
 from mismeasure.regression.formula.encoded import Encoded
 from mismeasure.regression.formula.new_rows import read_new_rows
+from mismeasure.regression.parts import COEFFICIENTS
 from mismeasure.regression.results import describing
 from mismeasure.regression.results.curves import TimeSummaries
 from mismeasure.regression.results.draws import MOST_CELLS, Draws
 from mismeasure.regression.results.rowwise import RowSummaries
-from mismeasure.regression.structure import COEFFICIENTS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -44,43 +47,41 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
     def __init__(
         self,
         encoded: Encoded,
-        method: str,
-        title: str,
-        summary: pd.DataFrame,
-        status: str,
-        details: Any,
+        estimator: Estimator,
+        estimates: Estimates,
+        estimate: Estimate,
         notes: list[str],
         refit: Callable[[str], "RegressionFit"],
     ) -> None:
         """`refit` fits the same data by another method."""
-        bayes = method == "bayes"
-        super().__init__(summary, status, details[0] if bayes else None, notes)
-        self.method, self._title, self._encoded, self._details = method, title, encoded, details
-        self._priors = details[1].priors if bayes else encoded.priors
-        self._fineness = int(details[0].fineness) if bayes else details[2] if method == "ml" else 0
+        super().__init__(estimates.frame(0), estimates.status[0], estimate.posterior, notes)
+        self._encoded, self._estimator, self._estimate = encoded, estimator, estimate
+        self.method, self._fineness = estimator.name, int(estimate.fineness)
+        self._ratio = encoded.structure.outcome.ratio(encoded.layout.formula.outcome)
         self._refit, self._refits = refit, dict[str, RegressionFit]()
-        if bayes:
-            self.notes += describing.resting_on_priors(encoded, self._priors, summary)
+        self.notes += describing.resting_on_priors(encoded, estimate.priors, self._summary)
 
     @functools.cached_property
     def _draws(self) -> Draws:  # type: ignore[override]
         if self._summary["estimate"].isna().any():
             raise InputError(f"This fit has no estimates. Its status is: {self.status}.")
-        if self.method == "bayes":
-            return Draws(np.stack(list(self.draws.values()), axis=-1), self._encoded.priors)
-        return Draws.around(self._details[0], self._details[1], self._encoded.priors)
+        priors, point = self._encoded.whole.priors, self._estimate.point
+        if point is None:
+            return Draws(np.stack(list(self.draws.values()), axis=-1), priors)
+        slots = self._estimator.slots(self._encoded.structure)
+        return Draws.around(point, wald.Scales.of(priors, slots), priors)
 
     def _summarise(
         self, evaluate: Callable[[dict[str, np.ndarray]], dict[str, Any]]
     ) -> pd.DataFrame:
-        if self.method == "bayes":
+        if self._estimate.point is None:
             return super()._summarise(evaluate)
         values = evaluate(dict(zip(self._summary.index, self._draws.flat().T, strict=True)))
         return self._draws.summarise(np.array(list(values.values()), float).T).set_axis(
             list(values)
         )
 
-    def predict(self, new_data: Any, *, given: str | None = None) -> pd.DataFrame:
+    def predict(self, new_data: object, *, given: str | None = None) -> pd.DataFrame:
         """Each new row's mean outcome (for times, the median), with a 95% interval for it.
 
         With `given="readings"` the rows hold readings, as the fitted data did, and the true values
@@ -89,8 +90,8 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
         """
         if given not in (None, "readings", "truth"):
             raise InputError(f"given={given!r} must be 'readings' or 'truth'.")
-        new = read_new_rows(self._encoded.layout, new_data, given, self.method == "naive")
-        if self.method == "simex" and new.structure == self._encoded.layout.structure:
+        new = read_new_rows(self._encoded, new_data, given, not self._estimator.models_error)
+        if not self._estimator.models_truth and new.structure.exact() != new.structure:
             # SIMEX has no model of the true values, and from readings the naive fit predicts well.
             return self._refit("naive").predict(new_data, given="readings")
         draws = self._draws.thinned(4000)
@@ -103,9 +104,12 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
 
         For Bayes the estimate is the posterior median, since a ratio's mean overstates it.
         """
-        if not describing.ratio_name(self._encoded):
+        if not self._ratio:
             raise InputError("This family's coefficients are differences, not logs of ratios.")
-        names, levels = self._encoded.names[COEFFICIENTS], self._encoded.layout.structure.levels
+        names, levels = (
+            self._encoded.layout.parameters[COEFFICIENTS].names,
+            self._encoded.structure.levels,
+        )
         shown = [n for k, n in enumerate(names) if k not in levels and n in self._summary.index]
         table = self._summary.loc[shown, ["median" if self.draws else "estimate", "lower", "upper"]]
         with np.errstate(over="ignore"):
@@ -113,8 +117,9 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
 
     def priors(self) -> pd.Series:
         """Each parameter's prior, defaults included, as text in the data's own units."""
-        table = describing.describe_priors(self._encoded, self._priors, self.method == "bayes")
-        return table[""].rename("prior")
+        return describing.describe_priors(
+            self._encoded, self._estimate.priors, self._estimator.uses_priors
+        )
 
     def _other(self, method: str) -> "RegressionFit | None":
         """The same data by a simpler method, to show beside this one, if that applies."""
@@ -130,8 +135,8 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
         return f"{super()._verdict()} {_REMEDIES.get(self.status, '')}".strip()
 
     def _heading(self) -> list[str]:
-        encoded = self._encoded
-        title = f"{self._title[0].upper()}{self._title[1:]}; {describing.describe_family(encoded)}."
+        encoded, title = self._encoded, self._estimator.title
+        title = f"{title[0].upper()}{title[1:]}; {describing.describe_family(encoded)}."
         return [encoded.layout.formula.text, title, *describing.describe_rows(encoded)]
 
     def _sections(self) -> Sequence[tuple[str, pd.DataFrame]]:
@@ -146,7 +151,7 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
             beside = self._summary[["sd"]].assign(naive=naive._summary["estimate"])
             table.insert(0, "naive", for_reading(beside)["naive"].to_numpy())
         sections = [(title, table)]
-        if (name := describing.ratio_name(self._encoded)) and len(ratios := self.ratios().dropna()):
+        if (name := self._ratio) and len(ratios := self.ratios().dropna()):
             sections.append(
                 (f"{name.capitalize()}s", ratios.map("{:.4g}".format).rename_axis(None))
             )
@@ -158,18 +163,17 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
         from mismeasure.posterior import plots
 
         encoded, kinds = self._encoded, dict[str, Callable[..., "Figure"]]()
-        if self.method == "simex":
-            zeta, path = self._details[2]
+        if path := self._estimate.path:
             names = list(self._summary.index[: path.means.shape[1]])
-            kinds["extrapolation"] = lambda: plots.extrapolation(names, zeta, *path)
+            kinds["extrapolation"] = lambda: plots.extrapolation(names, *path)
         if encoded.layout.formula.outcome.kind in ("Surv", "Interval"):
             kinds["survival"] = self._plot_survival
         kinds |= super()._plots()
         if encoded.layout.formula.measured:
             kinds["regression"] = self._plot_regression
-        if self.draws and (densities := describing.prior_densities(encoded, self._priors)):
+        if self.draws and (densities := describing.prior_densities(encoded, self._estimate.priors)):
             kinds["prior"] = lambda: plots.prior_and_posterior(self.draws, densities)
-        if self.draws and encoded.layout.structure.modelled:
+        if self.draws and encoded.structure.exposure.modelled:
             kinds["exposure"] = self._plot_exposure
         return kinds
 
@@ -183,10 +187,10 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
         grid = np.linspace(np.quantile(readings, 0.01), np.quantile(readings, 0.99), 50)
         new = profiles.iloc[np.full(len(grid), np.bincount(member).argmax())].assign(**{name: grid})
         figure, axis = plots.single()
-        plots.band(axis, grid, self.predict(new, given="truth"), self._title, "C0")
+        plots.band(axis, grid, self.predict(new, given="truth"), self._estimator.title, "C0")
         for place, other in enumerate(filter(None, map(self._other, ("naive", "simex"))), 1):
             line = other.predict(new, given="truth")["estimate"]
-            axis.plot(grid, line, "--", color=f"C{place}", label=other._title)
+            axis.plot(grid, line, "--", color=f"C{place}", label=other._estimator.title)
         axis.plot(
             readings[:2000],
             0 * readings[:2000] + 0.015,
@@ -195,7 +199,7 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
             alpha=0.3,
             transform=axis.get_xaxis_transform(),
         )
-        kind = "median" if getattr(encoded.layout.structure.family, "logged", False) else "mean"
+        kind = "median" if encoded.structure.outcome.is_positive else "mean"
         outcome = plots.plain(f"{kind} of {encoded.layout.formula.outcome.text}")
         axis.set(xlabel=plots.plain(f"true {name}"), ylabel=outcome, xlim=grid[[0, -1]])
         axis.legend(frameon=False)

@@ -1,14 +1,17 @@
 """What a regression says about its own rows: true values, censored times, and checks of fit."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
 from mismeasure.errors import InputError
+from mismeasure.laws import Numbers
+from mismeasure.posterior.parameters import Slot
 from mismeasure.regression import predictive
+from mismeasure.regression.estimators.base import Estimator
 from mismeasure.regression.formula.encoded import Encoded
 from mismeasure.regression.model import Regression
 from mismeasure.regression.results.draws import MOST_CELLS, Draws
@@ -26,7 +29,7 @@ class RowSummaries:
     _draws: Draws
     _fineness: int
     _summarise: Callable[..., pd.DataFrame]
-    method: str
+    _estimator: Estimator
 
     @property
     def rows(self) -> pd.Index:
@@ -39,13 +42,12 @@ class RowSummaries:
         self, function: tuple, draws: int | None, seed: int = 0, estimate: bool = False
     ) -> np.ndarray:
         encoded = self._encoded
-        if self.method not in ("bayes", "ml") and encoded.layout.formula.latent_names:
-            raise InputError(f"method={self.method!r} has no full model. Use bayes or ml.")
+        if not self._estimator.uses_likelihood and encoded.layout.formula.terms:
+            raise InputError(f"method={self._estimator.name!r} has no full model. Use bayes or ml.")
         chosen = self._draws if draws is None else self._draws.thinned(draws)
-        if estimate and self.method != "bayes":
+        if estimate and chosen.estimate is not None:
             chosen = chosen.at_estimate()
-        rows = encoded.whole.rows._replace(curves=encoded.layout.curves)
-        return chosen.over_rows(function, encoded.layout.structure, rows, seed)
+        return chosen.over_rows(function, encoded.structure, encoded.whole.rows, seed)
 
     def _frame(self, draws: np.ndarray) -> pd.DataFrame:
         return pd.DataFrame(draws.reshape(-1, draws.shape[-1]), columns=self.rows).rename_axis(
@@ -53,7 +55,7 @@ class RowSummaries:
         )
 
     def _in_own_units(self, outcomes: np.ndarray) -> pd.DataFrame:
-        logged = getattr(self._encoded.layout.structure.family, "logged", False)
+        logged = self._encoded.structure.outcome.is_positive
         with np.errstate(over="ignore"):
             return self._frame(np.exp(outcomes) if logged else outcomes)
 
@@ -84,7 +86,7 @@ class RowSummaries:
 
     def true_times(self, *, draws: int | None = None, seed: int = 0) -> pd.DataFrame:
         """Draws of each censored row's true outcome, with a column per such row."""
-        rows: Any = self._encoded.whole.rows
+        rows = self._encoded.whole.rows
         if rows.response.upper is None:
             raise InputError("The outcome is not censored.")
         drawn = self._over_rows((predictive.completed,), draws or self._affordable, seed)
@@ -99,29 +101,31 @@ class RowSummaries:
     def reliability(self) -> pd.DataFrame:
         """The share of one reading's variance, given the covariates, that is the true value's."""
         encoded = self._encoded
-        terms = [
-            (j, encoded.layout.formula.measured[j].name) for j in encoded.layout.structure.modelled
-        ]
-        if not terms or self.method in ("naive", "simex"):
+        layout, exposure = encoded.layout, encoded.structure.exposure
+        if not (exposure.modelled and self._estimator.models_truth):
             raise InputError(
                 "Reliability needs an exposure model: me(), by bayes, ml or calibration."
             )
-        fixed = {
-            name: encoded.priors.limits[slot].lower[i]
-            for slot, names in encoded.names.items()
-            for i, name in enumerate(names)
-        }
 
         def evaluate(draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-            values, shares = fixed | draws, {}
-            for j, name in terms:
-                sd = encoded.layout.formula.measured[j].sd
-                unit = np.nanmean(sd.numbers(encoded.table) ** 2) if sd else 1
-                signal = (
-                    values.get(f"calibration[{name}, slope]", 1) * values[f"exposure_sd[{name}]"]
-                ) ** 2
-                share = signal / (signal + unit * values[f"error_sd[{name}]"] ** 2)
-                shares[name] = np.broadcast_to(share, next(iter(draws.values())).shape)
+            shape, limits, shares = (
+                next(iter(draws.values())).shape,
+                encoded.whole.priors.limits,
+                {},
+            )
+            values: dict[Slot, Numbers] = {
+                slot: np.stack(
+                    [
+                        np.broadcast_to(draws.get(name, fixed), shape)
+                        for name, fixed in zip(own.names, limits[slot].lower, strict=True)
+                    ]
+                )
+                for slot, own in layout.parameters.items()
+            }
+            for j in exposure.modelled:
+                own, variance = encoded.whole.replicates[j], values[exposure.sd(j)][0] ** 2
+                part, unit = encoded.structure.measurements[j], own.unit[own.is_read].mean()
+                [shares[layout.formula.measured[j].name]] = part.reliability(values, variance, unit)
             return shares
 
         return self._summarise(evaluate)
@@ -138,7 +142,7 @@ class RowSummaries:
 
     def _exposure_residuals(self, seed: int) -> dict[str, np.ndarray]:
         layout = self._encoded.layout
-        names = [layout.formula.measured[j].name for j in layout.structure.modelled]
+        names = [layout.formula.measured[j].name for j in layout.structure.exposure.modelled]
         if not names:
             raise InputError("This fit has no exposure model to check.")
         draws = min(CHECK_DRAWS, self._affordable // len(names))
