@@ -26,6 +26,7 @@ OUTCOMES = {
     "gaussian": "y ~ z",
     "binomial": "y ~ z",
     "poisson": "y ~ z + offset(log(years))",
+    "negative_binomial": "y ~ z + offset(log(years))",
     "weibull": "Surv(y, event, entry=entry) ~ z",
 }
 INDEX = np.arange(ROWS)
@@ -37,9 +38,11 @@ FOLLOW_UP = 2.0
 def priors(kind, family):
     slope, spread = dist.Normal(0.0, 0.4), dist.LogNormal(-0.7, 0.2)
     chosen = {"Intercept": slope, "z": slope, "w": dist.Normal(0.5, 0.3)}
-    chosen |= {"gaussian": {"sigma": spread}, "weibull": {"shape": dist.LogNormal(0.3, 0.15)}}.get(
-        family, {}
-    )
+    chosen |= {
+        "gaussian": {"sigma": spread},
+        "weibull": {"shape": dist.LogNormal(0.3, 0.15)},
+        "negative_binomial": {"theta": dist.LogNormal(0.7, 0.3)},
+    }.get(family, {})
     chosen |= {"interaction": {"w:z": slope}, "square": {"I(w ** 2)": slope}}.get(kind, {})
     if kind != "berkson":
         chosen |= {
@@ -144,6 +147,8 @@ def simulate(key, kind, family):
 def _outcome(family, p, eta):
     if family == "gaussian":
         return dist.Normal(eta, p["sigma"])
+    if family == "negative_binomial":
+        return dist.NegativeBinomial2(YEARS * jnp.exp(eta), p["theta"])
     return (
         dist.Bernoulli(logits=eta) if family == "binomial" else dist.Poisson(YEARS * jnp.exp(eta))
     )

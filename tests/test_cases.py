@@ -20,13 +20,16 @@ BOUNDS = {
 }
 
 
-def read_case(shared, name):
-    case = json.loads((shared / "cases.json").read_text())[name]
+WIDER_BOUNDS = {"bayes": (0.2, 0.15), "ml": (0.02, 0.05)}
+
+
+def read_case(shared, name, file="cases.json"):
+    case = json.loads((shared / file).read_text())[name]
     return case["call"], shared / case["data"], pd.DataFrame(case["expected"]).T
 
 
-def assert_agrees(summary, expected, method="bayes"):
-    ours, (distance, share) = summary.loc[expected.index], BOUNDS[method]
+def assert_agrees(summary, expected, method="bayes", bounds=BOUNDS):
+    ours, (distance, share) = summary.loc[expected.index], bounds[method]
     allowed = distance * expected["sd"] + 3 * expected.get("mcse", 0)
     np.testing.assert_array_less((ours["estimate"] - expected["estimate"]).abs(), allowed)
     np.testing.assert_allclose(ours["sd"], expected["sd"], rtol=share)
@@ -59,6 +62,14 @@ def test_other_cases(shared, name):
     fit = mm.fit(data=path, **call, ess=4000)
     assert fit.converged
     assert_agrees(fit.summary(), expected, call.get("method", "bayes"))
+
+
+@pytest.mark.parametrize("name", ["negative_binomial", "overdispersed"])
+def test_wider_cases(shared, name):
+    call, path, expected = read_case(shared, name, "wider-cases.json")
+    fit = mm.fit(data=path, **call, ess=4000)
+    assert fit.converged
+    assert_agrees(fit.summary(), expected, call.get("method", "bayes"), WIDER_BOUNDS)
 
 
 def test_framingham_from_the_command_line(shared, capsys):

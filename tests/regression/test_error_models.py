@@ -17,6 +17,8 @@ QUICK = [("limit", "gaussian"), ("calibrated", "poisson"), ("misclassified", "we
 OTHERS = [
     ("replicates", "weibull"),
     ("replicates", "poisson"),
+    ("replicates", "negative_binomial"),
+    ("limit", "negative_binomial"),
     ("per-row", "gaussian"),
     ("per-row", "binomial"),
     ("berkson", "gaussian"),

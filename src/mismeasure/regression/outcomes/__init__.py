@@ -1,6 +1,13 @@
 """Outcome families, a file each."""
 
-from mismeasure.regression.outcomes import binomial, gaussian, logistic, poisson, weibull
+from mismeasure.regression.outcomes import (
+    binomial,
+    gaussian,
+    logistic,
+    negative_binomial,
+    poisson,
+    weibull,
+)
 from mismeasure.regression.outcomes.base import Outcome
 
 FAMILIES: dict[str, Outcome] = {
@@ -9,6 +16,7 @@ FAMILIES: dict[str, Outcome] = {
         gaussian.Gaussian(),
         binomial.Binomial(),
         poisson.Poisson(),
+        negative_binomial.NegativeBinomial(),
         weibull.Exponential(),
         weibull.Weibull(),
         weibull.Rayleigh(),
