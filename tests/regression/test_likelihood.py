@@ -55,6 +55,7 @@ def test_the_rule_that_the_audit_accepts_matches_brute_force(family, reliability
         }[family]
         problem = encode(f"y ~ me(w, sd={tau})", {"y": 1.0 * y, "w": w}, family=family)
         data, model = prepared(problem), Regression(problem.layout.structure)
+        constant = -special.gammaln(y + 1.0).sum() if family == "poisson" else 0
         shape = [1.0] * (family == "weibull")
         probes = np.array([[-1, slope * factor, *shape, 0, 1] for factor in (0.7, 1, 1.2)])
         while jax.jit(Regression.audit, static_argnums=0)(model, probes, data) != Status.OK:
@@ -63,6 +64,7 @@ def test_the_rule_that_the_audit_accepts_matches_brute_force(family, reliability
             jax.jit(Regression.log_likelihood, static_argnums=0)(
                 model, model.unpack(probe, data), data
             )
+            + constant
             - integrate(
                 stats.norm.logpdf(GRID)
                 + stats.norm.logpdf(w, GRID, tau)

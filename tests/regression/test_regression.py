@@ -139,7 +139,13 @@ def test_fit_many_flags_bad_groups_and_leaves_the_rest_untouched(fitted):
     )
     frame = frame.drop(frame.index[-90:]).assign(group=lambda d: "g" + d.group.astype(str))
     clean = mm.fit_many(VALIDATED, frame, by="group")
-    assert list(clean.columns) == ["group", "parameter", *fitted.summary().columns, "status", "widened"]
+    assert list(clean.columns) == [
+        "group",
+        "parameter",
+        *fitted.summary().columns,
+        "status",
+        "widened",
+    ]
     assert (clean["status"] == "ok").all()
     assert_same_posterior(clean.query("group == 'g0'").set_index("parameter"), fitted.summary())
 

@@ -45,7 +45,7 @@ def _read_times(text: str, data: Any) -> _Times:
         response.lower < 0,
         lambda row: f"the time is {response.lower[row]:g}. It cannot be negative.",
     )
-    groups = read_covariates(table, covariates, factors)
+    groups = read_covariates(table, covariates, factors, as_groups=True)
     missing = np.isnan(response.lower) | groups.isna().any(axis=1).to_numpy(bool)
     empty = says_nothing(response)
     warn_of(describe_dropped(missing, " or ".join(table.columns), empty), depth=4)
