@@ -163,13 +163,12 @@ def scaling(folder: Path, only: list[str]) -> Rows:
 
 def throughput(folder: Path, only: list[str]) -> Rows:
     """Converged fits for each second on the clock, in studies sized for the device."""
-    sizes = {"linear study": 100_000, "logistic study": 8192}
+    sizes = {"linear study": 65_536, "logistic study": 8192}
     for name, size in sizes.items():
         if not only or name in only:
             size //= 32 if jax.default_backend() == "cpu" else 1
-            [found] = run_job(name, size)
-            rate = (size - found["flagged"]) / found["wall"]
-            yield {"job": name, "replicates": size, "fits a second": rate} | found
+            found = output(sys.executable, "-m", "benchmarks.throughput", name, size)
+            yield {"job": name, "replicates": size} | json.loads(found)
 
 
 def agreement(folder: Path, only: list[str]) -> Rows:

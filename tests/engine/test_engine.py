@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import subprocess
 import sys
@@ -10,8 +11,10 @@ from helpers import VALIDATED, assert_same_posterior, linear_data
 from scipy import stats
 
 import mismeasure as mm
-from mismeasure.engine import batching, compiling, driver, history, linalg
+from mismeasure.engine import assessment, batching, compiling, driver, independence, linalg
+from mismeasure.engine.base import Model, Status
 from mismeasure.engine.independence import walk_along
+from mismeasure.engine.mode import Mode
 
 
 @pytest.mark.parametrize("steps", [1, 3, 16])
@@ -49,17 +52,132 @@ def test_the_sweep_inverts_as_lapack_does(size, float64):
     np.testing.assert_allclose(linalg.invert_positive(jnp.asarray(matrix)), np.linalg.inv(matrix))
 
 
+@pytest.mark.parametrize("size", [1, 2, 7])
+def test_swept_factorisations_match_lapack(size, float64):
+    rng = np.random.default_rng(size)
+    square, tall = rng.normal(size=(size, size)), rng.normal(size=(20, size))
+    square[0, 0] *= size == 1  # so that it needs a pivot
+    gram = tall.T @ tall
+    np.testing.assert_allclose(linalg._gauss_jordan(square), np.linalg.inv(square), atol=1e-12)
+    np.testing.assert_allclose(linalg._cholesky(gram), np.linalg.cholesky(gram), atol=1e-12)
+    assert np.isnan(linalg._cholesky(-gram)).any()
+    no_first, few_rows = tall * (np.arange(size) > 0), tall * (np.arange(20) < 2)[:, None]
+    for matrix in (tall, tall[:3], no_first, few_rows):
+        expected = np.abs(np.linalg.qr(matrix, "r"))
+        np.testing.assert_allclose(np.abs(linalg._householder(matrix)), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(("size", "share"), [(1, 0.35), (2, 1.0), (8, 1.0), (8, 0.35)])
+def test_proposals_have_the_density_that_they_are_weighed_by(size, share, float64):
+    """Then weights against a normal density average its integral, and give its moments."""
+    root = np.eye(size) + 0.3 * np.tri(size, k=-1)
+    mode = Mode(jnp.zeros(size), jnp.asarray(root), 0.0, True, 0)
+    key = jax.random.PRNGKey(size)
+    state = independence.start(Normal(), 800, None, mode, key, share, 1)
+    draws, log_proposal, _ = jax.jit(independence._propose)(key, state)
+    squares = np.sum(np.linalg.solve(root, draws) ** 2, axis=0)
+    weights = np.exp(-squares / 2 - log_proposal)
+    for terms, expected in ((weights, 1), (weights * squares, size)):
+        assert terms.mean() == pytest.approx(expected, abs=4 * stats.sem(terms))
+
+
+@pytest.fixture
+def as_if_on_an_accelerator(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(batching, "workers", lambda: 1)  # LAPACK is still what finds eigenvalues
+    monkeypatch.setattr(driver, "WIDEST", 4)
+    monkeypatch.setattr(driver, "NARROWING", 2)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    made, compiled = [], batching.compiled
+    monkeypatch.setattr(batching, "compiled", lambda each: made.append(each) or compiled(each))
+    return made
+
+
 @pytest.mark.parametrize("sampler", ["independence", "nuts"])
-def test_the_accelerator_path_gives_the_same_posterior(sampler, monkeypatch):
+def test_the_accelerator_path_gives_the_same_posterior(sampler, request, calls):
     data = linear_data(groups=3)
     expected = mm.fit_many(VALIDATED, data, by="group")
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(linalg, "on_cpu", lambda: True)  # LAPACK is still what runs
-    monkeypatch.setattr(driver, "lanes", lambda work, most: 4)
-    before = history._join_on_device._cache_size()
+    request.getfixturevalue("as_if_on_an_accelerator")
     found = mm.fit_many(VALIDATED, data, by="group", sampler=sampler, seed=1)
-    assert history._join_on_device._cache_size() > before
+    assert any(each.function is assessment._each for each in calls)
     assert_same_posterior(*(each.set_index(["group", "parameter"]) for each in (found, expected)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Normal(Model):
+    def report(self, position, data):
+        return position
+
+
+@dataclasses.dataclass(frozen=True)
+class Banana(Normal):
+    """x ~ Normal(0, 1) and y ~ Normal(bend·x², 1). The more it bends, the longer it takes."""
+
+    def start(self, bend):
+        return jnp.zeros(2)
+
+    def log_density(self, position, bend):
+        x, y = position
+        return -(x**2 + (y - bend * x**2) ** 2) / 2
+
+    def work(self, bend):
+        return 2
+
+
+def sample_bananas(which=slice(None), **run):
+    bends, keys = np.r_[np.linspace(0, 0.45, 9), np.nan], batching.keys_for(0, range(10))
+    samplers = independence.INDEPENDENCE, independence.CAUTIOUS_INDEPENDENCE
+    run = driver.Run(keep_draws=True, **run)
+    return bends[which], driver.sample(Banana(), bends[which], keys[which], samplers, run)
+
+
+@pytest.mark.parametrize("accelerator", [False, True])
+def test_data_sets_run_as_long_as_each_needs_whatever_their_neighbours(accelerator, request):
+    if accelerator:
+        request.getfixturevalue("as_if_on_an_accelerator")
+    bends, found = sample_bananas()
+    assert list(found.status) == [Status.OK] * 9 + [Status.NOT_FINITE]
+    assert len({each.shape[-1] for each in found.draws[:9]}) > 1
+    estimate, mcse = found.summary[:9, 1, 0], found.summary[:9, 1, 5]
+    np.testing.assert_array_less(np.abs(estimate - bends[:9]), 4 * mcse)
+    np.testing.assert_allclose([each[1].mean() for each in found.draws[:9]], estimate)
+    others = np.array([8, 9, 0, 7, 6])
+    np.testing.assert_array_equal(sample_bananas(others)[1].summary, found.summary[others])
+
+
+@pytest.mark.parametrize("accelerator", [False, True])
+def test_a_run_of_fixed_length_has_just_that_many_draws(accelerator, request):
+    if accelerator:
+        request.getfixturevalue("as_if_on_an_accelerator")
+    _, found = sample_bananas(slice(3), draws=700, warmup=700)
+    assert {each.shape for each in found.draws} == {(2, 4, 700)}
+    np.testing.assert_allclose([each.mean((1, 2)) for each in found.draws], found.summary[..., 0])
+
+
+def test_a_chunk_that_does_not_fit_is_halved(monkeypatch):
+    compiled = batching.compiled
+
+    def within_four(signature):
+        if signature.shapes[0][0][0] > 4:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return compiled(signature)
+
+    monkeypatch.setattr(batching, "compiled", within_four)
+    bends, found = sample_bananas(slice(9))
+    assert (found.status == Status.OK).all()
+    np.testing.assert_array_less(np.abs(found.summary[:, 1, 0] - bends), 4 * found.summary[:, 1, 5])
+    roots = batching.over_datasets(jnp.sqrt, work=1, alone=False)(np.arange(11.0))
+    np.testing.assert_allclose(roots**2, np.arange(11))
+
+
+def test_a_chunk_of_a_linear_study_is_a_few_compiled_calls(calls):
+    study = mm.load_study("validation")
+    scenario, bayes = {"m": 50, "error_sd": 0.5}, {"bayes": study.analyses["bayes"]}
+    dataclasses.replace(study, scenarios=scenario, analyses=bayes).run(256, chunk_size=128)
+    assert 0 < len(calls) / 2 <= 30
 
 
 @pytest.mark.parametrize(("count", "alone"), [(1, True), (1, False), (150, False)])

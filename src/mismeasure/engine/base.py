@@ -3,13 +3,15 @@
 import dataclasses
 import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-BLOCK_LENGTH = 128  # draws per chain from one compiled call
+BLOCK_LENGTH = 128  # draws per chain from one step of a sampler
+
+PyTree: TypeAlias = Any  # arrays, nested in tuples, dicts and registered classes
 
 
 class Status(enum.IntEnum):
@@ -52,34 +54,34 @@ class Model:
     # How far apart to start searches and chains, if the density may have several modes.
     dispersal = 0.0
 
-    def start(self, data: Any) -> Array:
+    def start(self, data: PyTree) -> Array:
         """Coordinates at which the density is finite."""
         raise NotImplementedError
 
-    def log_density(self, position: Array, data: Any) -> Array:
+    def log_density(self, position: Array, data: PyTree) -> Array:
         raise NotImplementedError
 
-    def report(self, position: Array, data: Any) -> Array:
+    def report(self, position: Array, data: PyTree) -> Array:
         """The parameters that users see, as one vector."""
         raise NotImplementedError
 
-    def monitored(self, data: Any) -> slice | np.ndarray:
+    def monitored(self, data: PyTree) -> slice | np.ndarray:
         """Which of those must converge. A mixture's components, for one, need not."""
         return slice(None)
 
-    def latent(self, position: Array, data: Any) -> Array | None:
+    def latent(self, position: Array, data: PyTree) -> Array | None:
         """Further quantities, whose draws NUTS keeps thinned, and which need not converge."""
         return None
 
-    def work(self, data: Any) -> int:
+    def work(self, data: PyTree) -> int:
         """Roughly how many numbers one evaluation holds. Only trailing axes may be looked at."""
         raise NotImplementedError
 
-    def audit(self, reported: Array, data: Any) -> Array:
+    def audit(self, reported: Array, data: PyTree) -> Array:
         """A `Status` for what the model alone can tell from extreme draws, given one a row."""
         return jnp.asarray(Status.OK)
 
-    def is_proper(self, data: Any) -> bool:
+    def is_proper(self, data: PyTree) -> bool:
         """Whether the density surely integrates, so that it can be sampled without a mode."""
         return False
 
@@ -89,7 +91,7 @@ class Model:
 
 
 class Block(NamedTuple):
-    """One call's worth of draws for one data set."""
+    """Draws for one data set."""
 
     draws: Array  # (parameter, chain, draw), as the model reports them
     divergent: Array  # (chain, draw)
@@ -102,12 +104,14 @@ class Sampler:
     """Three pure functions of one data set, and the settings that need no compiling."""
 
     name: str
-    start: Callable[..., Any]  # (model, chains, data, mode, key, tuning, thinning) -> state
-    advance: Callable[..., tuple[Any, Block]]  # (model, data, state) -> state, block
-    adapt: Callable[..., Any]  # (state, warm-up blocks left) -> state
+    start: Callable[..., PyTree]  # (model, chains, data, mode, key, tuning, thinning) -> state
+    advance: Callable[..., tuple[PyTree, Block]]  # (model, data, state) -> state, block
+    adapt: Callable[..., PyTree]  # (state, blocks still to adapt to) -> state
     tuning: float  # the function `start` says what it means
     warmup_blocks: int
     draws_per_ess: int  # the cap: it gives up after this many kept draws per ESS asked for
+    refits: int = 0  # kept blocks that it still adapts to, unless the user sets the warm-up
     thinning: int = 1
     from_mode: bool = True  # else it starts at the model's start, knowing nothing of its shape
     widest: int = 16  # data sets per call on a CPU
+    sequential: bool = True  # each draw waits for the last, so a narrower call ends no sooner

@@ -6,15 +6,18 @@ import hashlib
 import itertools
 import math
 import os
+import re
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
+from jax import Array
 from tqdm import tqdm
 
+from mismeasure.engine.base import PyTree
 from mismeasure.engine.compiling import Effort, Signature, compiled
 
 Item = TypeVar("Item")
@@ -43,7 +46,7 @@ def lanes(work: int, most: int) -> int:
     return 1 << (max(1, min(most, room // work)).bit_length() - 1)
 
 
-def map_within_memory(function: Callable[[Any], Any], items: Any, work: int) -> Any:
+def map_within_memory(function: Callable[[PyTree], PyTree], items: PyTree, work: int) -> PyTree:
     """`vmap`, in as many equal steps as it takes for each to fit, at `work` numbers an item."""
     count = batch_size(items)
     most = lanes(work, 2 * count)
@@ -60,39 +63,85 @@ def keys_for(seed: int | str, labels: Iterable[object]) -> np.ndarray:
     return np.frombuffer(b"".join(digest.digest() for digest in digests), "<u4").reshape(-1, 2)
 
 
-def batch_size(batch: Any) -> int:
+def batch_size(batch: PyTree) -> int:
     return len(jax.tree.leaves(batch)[0])
 
 
-def take(batch: Any, index: Any) -> Any:
+def take(batch: PyTree, index: PyTree) -> PyTree:
     """Select data sets from a pytree whose arrays all have them on the first axis."""
     return jax.tree.map(lambda array: array[index], batch)
 
 
-def repeat(tree: Any, times: int) -> Any:
+def repeat(tree: PyTree, times: int) -> PyTree:
     """A batch in which every data set holds the same `tree`."""
     return jax.tree.map(lambda leaf: np.broadcast_to(leaf, (times, *np.shape(leaf))), tree)
 
 
-def concatenate(batches: Sequence[Any], axis: int = 0) -> Any:
-    def join(*arrays: Any) -> Any:
+def concatenate(batches: Sequence[PyTree], axis: int = 0) -> PyTree:
+    def join(*arrays: PyTree) -> PyTree:
         return arrays[0].__array_namespace__().concatenate(arrays, axis=axis)
 
     return batches[0] if len(batches) == 1 else jax.tree.map(join, *batches)
 
 
-def to_host(tree: Any) -> Any:
-    return jax.tree.map(np.asarray, tree)
+def to_host(tree: PyTree) -> PyTree:
+    return jax.tree.map(np.asarray, tree) if on_cpu() else jax.device_get(tree)
+
+
+def gather(batch: PyTree, rows: np.ndarray, width: int) -> PyTree:
+    """`take`, for calls of `width`. An accelerator gets the rows, padded to that width."""
+    if not on_cpu():
+        rows = np.pad(rows, (0, width - len(rows)), mode="edge")
+    if not np.array_equal(rows, np.arange(batch_size(batch))):
+        on_host = isinstance(jax.tree.leaves(batch)[0], np.ndarray)
+        batch = (take if on_host else on_device(take))(batch, rows)
+    return batch if on_cpu() else jax.device_put(batch)
+
+
+@jax.custom_batching.custom_vmap
+def greatest_in_call(value: Array) -> Array:
+    """The greatest over the data sets of a call. `vmap` keeps a loop or a branch on it as it is."""
+    return value
+
+
+@greatest_in_call.def_vmap
+def _over_data_sets(size: int, batched: list[bool], value: Array) -> tuple[Array, bool]:
+    return greatest_in_call(value.max(axis=0) if batched[0] else value), False
+
+
+def _device() -> jax.Device:
+    return getattr(_WORKER, "device", None) or jax.local_devices()[0]
+
+
+def _call(signature: Signature, leaves: list[Array]) -> PyTree:
+    if hasattr(_WORKER, "stopping") and _WORKER.stopping.is_set():
+        raise CancelledError
+    with jax.enable_x64(True):
+        return compiled(signature)(leaves)
+
+
+def on_device(function: Callable[..., Result], *static: Hashable) -> Callable[..., Result]:
+    """Compile `function(*static, *arguments)` as it is, and leave its results on the device."""
+
+    def call(*arguments: PyTree) -> Result:
+        leaves, structure = jax.tree.flatten(arguments)
+        shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        return _call(
+            Signature(function, static, structure, shapes, Effort.SOME, False, _device(), False),
+            leaves,
+        )
+
+    return call
 
 
 def batched(
-    function: Callable[..., Any],
+    function: Callable[..., PyTree],
     *static: Hashable,
     width: int,
     effort: Effort = Effort.SOME,
     alone: bool = False,
     stay: bool = False,
-) -> Callable[..., Any]:
+) -> Callable[..., PyTree]:
     """Compile `function(*static, *one data set)`, and apply it to `width` data sets at a time.
 
     The last call is padded. XLA's rounding depends on shapes, so a fixed width keeps a data
@@ -100,25 +149,18 @@ def batched(
     on an accelerator, padding and all.
     """
 
-    def call(*batch: Any) -> Any:
+    def call(*batch: PyTree) -> PyTree:
         (leaves, structure), pieces = jax.tree.flatten(batch), []
         size = len(leaves[0])
         shapes = tuple(((width, *leaf.shape[1:]), leaf.dtype) for leaf in leaves)
-        device = getattr(_WORKER, "device", None) or jax.local_devices()[0]
-        with jax.enable_x64(True):
-            program = compiled(
-                Signature(function, static, structure, shapes, effort, alone, device)
-            )
-            for first in range(0, size, width):
-                if hasattr(_WORKER, "stopping") and _WORKER.stopping.is_set():
-                    raise CancelledError
-                index: Any = slice(first, first + width)
-                if first + width > size:
-                    index = np.minimum(np.arange(first, first + width), size - 1)
-                piece = program(leaves if size == width else [leaf[index] for leaf in leaves])
-                pieces.append(piece)
-            if stay and not on_cpu():
-                return concatenate(pieces)
+        signature = Signature(function, static, structure, shapes, effort, alone, _device())
+        for first in range(0, size, width):
+            index: slice | np.ndarray = slice(first, first + width)
+            if first + width > size:
+                index = np.minimum(np.arange(first, first + width), size - 1)
+            pieces.append(_call(signature, leaves if size == width else take(leaves, index)))
+        if stay and not on_cpu():
+            return concatenate(pieces)
         joined = concatenate(to_host(pieces))
         return take(joined, slice(size)) if size % width else joined
 
@@ -126,9 +168,12 @@ def batched(
 
 
 def workers() -> int:
-    """A thread for each core that this process may use, or for each accelerator."""
+    """A thread for each core that this process may use, or two for each accelerator.
+
+    One of the two keeps the accelerator busy while the other works on the host.
+    """
     if not on_cpu():
-        return jax.local_device_count()
+        return 2 * jax.local_device_count()
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -185,17 +230,36 @@ def progress(total: int | None, unit: str, shown: bool = True) -> Iterator[tqdm]
             finished.set()
 
 
-def in_chunks(function: Callable[..., Any], size: int, *batch: Any) -> Any:
+def in_chunks(function: Callable[..., PyTree], size: int, *batch: PyTree) -> PyTree:
     """`function` of each run of `size` data sets, in parallel, joined again."""
     total = batch_size(batch)
     with progress(total, "data sets", shown=total > 1) as bar:
 
-        def run(first: int) -> Any:
+        def run(first: int) -> PyTree:
             result = function(*take(batch, slice(first, first + size)))
             bar.update(min(size, total - first))
             return result
 
         return concatenate(in_parallel(run, range(0, total, size)))
+
+
+def in_calls(function: Callable[..., Result], width: int, *batch: PyTree) -> Result:
+    """`function(width, *chunk)` over a batch. A chunk that the device cannot hold is halved."""
+
+    def run(width: int, *chunk: PyTree) -> Result:
+        try:
+            return function(width, *chunk)
+        except jax.errors.JaxRuntimeError as error:
+            if width == 1 or not re.search("RESOURCE_EXHAUSTED|(?i:out of memory)", str(error)):
+                raise
+        half = width // 2
+        pieces = (slice(first, first + half) for first in range(0, batch_size(chunk), half))
+        return concatenate([run(half, *take(chunk, piece)) for piece in pieces])
+
+    # On a CPU a chunk is a few calls' worth, so that unfinished data sets can fill later calls.
+    threads = 1 if hasattr(_WORKER, "stopping") else workers()
+    calls = min(8, math.ceil(batch_size(batch) / width / threads)) if on_cpu() else 1
+    return in_chunks(functools.partial(run, width), width * calls, *batch)
 
 
 def over_datasets(
@@ -207,13 +271,12 @@ def over_datasets(
     is all there is.
     """
     width = 1 if alone else lanes(work, 32 if on_cpu() else 4096)
-    call = batched(function, *static, width=width, effort=Effort.worth(work, alone), alone=alone)
+    effort = Effort.worth(work, alone)
 
-    def over(*batch: Any) -> Result:
-        calls = min(4, math.ceil(batch_size(batch) / width / workers()))
-        return in_chunks(call, width * calls, *batch)
+    def run(width: int, *chunk: PyTree) -> Result:
+        return batched(function, *static, width=width, effort=effort, alone=alone)(*chunk)
 
-    return over
+    return functools.partial(in_calls, run, width)
 
 
 def padded_length(rows: int) -> int:

@@ -4,11 +4,16 @@ import enum
 import functools
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.stages import Compiled
+
+from mismeasure.engine.base import PyTree
+from mismeasure.engine.store import compile_or_load
 
 MOST_MAPPINGS = 45_000
 
@@ -37,16 +42,17 @@ class Effort(enum.Enum):
 class Signature(NamedTuple):
     """Everything that compiled code depends on."""
 
-    function: Callable[..., Any]
+    function: Callable[..., PyTree]
     static: tuple
-    structure: Any
+    structure: jax.tree_util.PyTreeDef
     shapes: tuple  # and types, of the leaves, with the batch on the first axis
     effort: Effort
     alone: bool  # then it may spread over the cores, which in a batch are busy
-    device: Any  # it must be the thread's default
+    device: jax.Device  # it must be the thread's default
+    mapped: bool = True  # else the function is of the whole batch
 
 
-def compiled(signature: Signature) -> Any:
+def compiled(signature: Signature) -> Compiled:
     with _LOOKING_UP:
         compiling, program = _program(signature)
     with compiling:  # or two threads would each compile it
@@ -54,36 +60,38 @@ def compiled(signature: Signature) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _program(signature: Signature) -> tuple[Any, Callable[[], Any]]:
+def _program(signature: Signature) -> tuple[AbstractContextManager, Callable[[], Compiled]]:
     return threading.Lock(), functools.cache(lambda: _compile(signature))
 
 
-def _compile(signature: Signature) -> Any:
+def _compile(signature: Signature) -> Compiled:
     function, static, structure, shapes, *_ = signature
     _make_room_for_code()
 
-    def one(leaves: list[jax.Array]) -> Any:
+    def one(leaves: list[jax.Array]) -> PyTree:
         return function(*static, *jax.tree.unflatten(structure, leaves))
 
-    def only(leaves: list[jax.Array]) -> Any:
+    def only(leaves: list[jax.Array]) -> PyTree:
         # A batch of one needs no vmap, and traces and runs faster without it.
         found = one([leaf[0] for leaf in leaves])
         return jax.tree.map(lambda array: jnp.asarray(array)[None], found)
 
-    mapped = only if shapes[0][0][0] == 1 else jax.vmap(one)
+    mapped = one if not signature.mapped else only if shapes[0][0][0] == 1 else jax.vmap(one)
+    # With every argument kept, a program's text says all that it does.
+    program = jax.jit(mapped, keep_unused=True)
     # Philox has no loop, so it is twice as fast as the default generator to run and to compile.
     with ONE_AT_A_TIME, jax.default_prng_impl("philox4x32"):
-        traced = jax.jit(mapped).trace([jax.ShapeDtypeStruct(*each) for each in shapes])
-    return traced.lower().compile(compiler_options=_options(signature))
+        traced = program.trace([jax.ShapeDtypeStruct(*each) for each in shapes])
+    return compile_or_load(traced.lower(), _options(signature), signature.device)
 
 
-def _options(signature: Signature) -> dict[str, Any]:
+def _options(signature: Signature) -> dict[str, bool | int | str]:
     if signature.device.platform != "cpu":
         return {}
     level, newer = signature.effort.value
     if not _is_option("xla_cpu_use_fusion_emitters", False):  # then there are only the newer
         level = min(level, 1)
-    options: dict[str, Any] = {
+    options: dict[str, bool | int | str] = {
         "xla_backend_optimization_level": level,
         "xla_cpu_use_fusion_emitters": newer,
         # The YNNPACK library suits large matrices, and halves the speed of small ones.
@@ -106,7 +114,7 @@ def _make_room_for_code() -> None:
 
 
 @functools.cache
-def _is_option(name: str, value: Any) -> bool:
+def _is_option(name: str, value: bool | int | str) -> bool:
     """XLA's options come and go between releases."""
     try:
         jax.jit(lambda: None).lower().compile(compiler_options={name: value})

@@ -10,6 +10,7 @@ import math
 from typing import Any
 
 import numpy as np
+from jax import lax
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.fft import next_fast_len
 from scipy.special import ndtri
@@ -98,12 +99,9 @@ def _rank_normalise(values: Any) -> tuple[Any, Any]:
     tagged = (values.view(xp.int64) & ~spare) | xp.arange(size)
     tagged = xp.sort(tagged.view(xp.float64), axis=-1, stable=False).view(xp.int64)
     order, ordered = tagged & spare, tagged & ~spare
-    place = xp.arange(size, dtype=xp.int32)
     edge = xp.ones((len(values), 1), bool)
-    changes = xp.concatenate([edge, ordered[:, 1:] != ordered[:, :-1], edge], axis=1)
-    before = xp.maximum.accumulate(changes[:, :-1] * place, axis=1)
-    after = xp.maximum.accumulate(changes[:, :0:-1] * place, axis=1)[:, ::-1]
-    scores = xp.take(xp.asarray(_normal_scores(size)), (before + (size - 1) - after).ravel())
+    changes = xp.concatenate([edge, ordered[:, 1:] != ordered[:, :-1]], axis=1)
+    scores = xp.take(xp.asarray(_normal_scores(size)), _first_plus_last(changes).ravel())
     # Indices into the flattened array are several times faster than `put_along_axis`.
     flat, unsorted = (order + size * xp.arange(len(order))[:, None]).ravel(), xp.zeros_like(scores)
     if xp is np:
@@ -111,6 +109,19 @@ def _rank_normalise(values: Any) -> tuple[Any, Any]:
     else:
         unsorted = unsorted.at[flat].set(scores)
     return order, unsorted
+
+
+def _first_plus_last(starts: Any) -> Any:
+    """The sum of the first and last places of each element's run, given where runs start."""
+    xp, (rows, size) = starts.__array_namespace__(), starts.shape
+    if xp is np:  # whose running maximum is slow
+        edges = np.append(np.flatnonzero(starts), starts.size)
+        sums = np.repeat(edges[:-1] + edges[1:], np.diff(edges)).reshape(rows, size)
+        sums -= 2 * size * np.arange(rows)[:, None] + 1
+        return sums
+    place, axis = xp.arange(size, dtype=xp.int32), 1
+    last = lax.cummin(xp.where(xp.roll(starts, -1, axis), place, size), axis, reverse=True)
+    return lax.cummax(starts * place, axis) + last
 
 
 def _rhat(chains: Any) -> Any:
@@ -158,7 +169,8 @@ def _geyer(covariance: Any, between: Any, shape: tuple[int, ...]) -> tuple[Any, 
     correlation = 1 - (within * length / (length - 1) - covariance) / (within + between)
     correlation = xp.where(xp.arange(correlation.shape[-1]) == 0, 1, correlation)
     even = correlation[..., ::2]
-    pairs = xp.minimum.accumulate(even + correlation[..., 1::2], axis=-1)
+    pairs = even + correlation[..., 1::2]
+    pairs = np.minimum.accumulate(pairs, -1) if xp is np else lax.cummin(pairs, pairs.ndim - 1)
     kept = (pairs > 0).sum(-1, keepdims=True)
     next_even = xp.where(xp.arange(even.shape[-1]) == kept, xp.maximum(even, 0), 0).sum(-1)
     time = 2 * xp.maximum(pairs, 0).sum(-1) - 1 + next_even

@@ -1,34 +1,37 @@
 """Sample a batch of data sets, each until it converges, retrying those that do not."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
+import jax
 import numpy as np
+from tqdm import tqdm
 
-from mismeasure.engine import diagnostics
-from mismeasure.engine.base import BLOCK_LENGTH, Block, Model, Sampler, Status
+from mismeasure.engine import assessment, diagnostics, stages
+from mismeasure.engine.assessment import Assessment
+from mismeasure.engine.base import BLOCK_LENGTH, Block, Model, PyTree, Sampler, Status
 from mismeasure.engine.batching import (
     batch_size,
     batched,
-    in_chunks,
+    gather,
+    in_calls,
     lanes,
     on_cpu,
     progress,
     take,
     to_host,
-    workers,
 )
 from mismeasure.engine.compiling import Effort
-from mismeasure.engine.history import Assessment, History
 from mismeasure.engine.ladder import climb
-from mismeasure.engine.mode import audit, find_mode, stay_at_start
+from mismeasure.engine.mode import find_mode, stay_at_start
 
 MOST_RHAT = 1.01
 LEAST_ESS = 400  # for a run of fixed length to count as converged
 MOST_DIVERGENT_SHARE = 0.001
+BLOCKS_PER_CALL = 4
+WIDEST, NARROWING = 4096, 16  # an accelerator's first calls, and how much narrower its later ones
 _ESS, _RHAT = map(diagnostics.STATISTICS.index, ("ess_bulk", "rhat"))
 
 
@@ -57,21 +60,51 @@ class Posterior(NamedTuple):
 
 
 def sample(
-    model: Model, data: Any, keys: np.ndarray, samplers: Sequence[Sampler], run: Run
+    model: Model, data: PyTree, keys: np.ndarray, samplers: Sequence[Sampler], run: Run
 ) -> Posterior:
     """Sample every data set with the first sampler, and those that mix badly with the next."""
 
     def attempt(model: Model, sturdiness: int, index: np.ndarray) -> Posterior:
         own = _Attempt(model, samplers[sturdiness], run, model.work(data), model.monitored(data))
-        return in_chunks(own, own.chunk_size(len(index)), take(data, index), keys[index])
+        width = own.narrowed(own.width) if sturdiness else own.width
+        batch = (data, keys) if len(index) == len(keys) else take((data, keys), index)
+        return in_calls(own, width, *batch)
 
     posterior, fineness = climb(model, len(keys), attempt, samplers)
     return posterior._replace(fineness=fineness)
 
 
+@dataclasses.dataclass
+class _Group:
+    """Data sets that are sampled in step. On an accelerator they are one call's worth."""
+
+    width: int
+    data: PyTree
+    state: PyTree
+    kept: list[Block]
+    rows: np.ndarray  # of those three, that have not finished
+    places: np.ndarray  # of those rows in the chunk
+    due: np.ndarray  # how many blocks each should have when it is next assessed
+    blocks: int = 0
+    warming: int = 0  # blocks of warm-up left
+
+    def part(self, which: slice | np.ndarray) -> "_Group":
+        rows, places, due = take((self.rows, self.places, self.due), which)
+        return dataclasses.replace(self, rows=rows, places=places, due=due)
+
+    def packed(self, width: int) -> "_Group":
+        data, state, kept = gather((self.data, self.state, self.kept), self.rows, width)
+        rows = np.arange(len(self.rows))
+        return dataclasses.replace(self, width=width, data=data, state=state, kept=kept, rows=rows)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Attempt:
-    """One sampler's try at one chunk of data sets."""
+    """One sampler's try at one chunk of data sets.
+
+    The width of each call that a data set is in, and the lengths at which it is assessed, depend
+    on nothing but its own draws.
+    """
 
     model: Model
     sampler: Sampler
@@ -85,8 +118,14 @@ class _Attempt:
 
     @property
     def width(self) -> int:
-        widest = self.sampler.widest if on_cpu() else 4096
-        return 1 if self.run.alone else lanes(self.work * self.block_size // 4, widest)
+        return self._lanes(self.sampler.widest if on_cpu() else WIDEST)
+
+    def _lanes(self, most: int) -> int:
+        return 1 if self.run.alone else lanes(self.work * self.block_size // 4, most)
+
+    def narrowed(self, width: int) -> int:
+        """For the few data sets that need more than the usual."""
+        return width if on_cpu() or self.sampler.sequential else max(1, width // NARROWING)
 
     @property
     def most_blocks(self) -> int:
@@ -95,103 +134,151 @@ class _Attempt:
         # R-hat needs about as many draws as an ESS of 1,000, however little is asked for.
         return math.ceil(max(self.run.ess, 1000) * self.sampler.draws_per_ess / self.block_size)
 
-    def chunk_size(self, data_sets: int) -> int:
-        """A few calls' worth, so that those still running can be packed into full calls."""
-        calls = min(8, math.ceil(data_sets / self.width / workers()))
-        return self.width * calls if on_cpu() else self.width
+    @property
+    def thinning(self) -> int:
+        return 1 if self.run.draws else self.sampler.thinning
 
-    def _call(self, function: Callable[..., Any], *static: Any, stay: bool = False) -> Any:
-        evaluations = 30
-        if function is self.sampler.advance:
+    @property
+    def warmup_blocks(self) -> int:
+        if self.run.warmup is None:
+            return self.sampler.warmup_blocks * self.sampler.thinning // self.thinning
+        return max(1, math.ceil(self.run.warmup / (BLOCK_LENGTH * self.thinning)))
+
+    @property
+    def audits(self) -> bool:
+        return type(self.model).audit is not Model.audit
+
+    def _call(
+        self, function: Callable[..., PyTree], *static: Hashable, width: int
+    ) -> Callable[..., PyTree]:
+        if function is stages.run:
             evaluations = self.block_size * (1 if self.run.alone else 64)
+        else:
+            evaluations = 30
+            if on_cpu() and width == self.sampler.widest > 1:  # these hold far fewer numbers
+                width = self._lanes(4 * width)
         effort = Effort.worth(max(self.work, 500) * evaluations, self.run.alone)
         return batched(
-            function, *static, width=self.width, effort=effort, alone=self.run.alone, stay=stay
+            function, *static, width=width, effort=effort, alone=self.run.alone, stay=True
         )
 
-    def __call__(self, data: Any, keys: np.ndarray) -> Posterior:
-        with progress(None, "draws", shown=self.run.alone) as bar:
-            return self._fit(data, keys, bar)
+    def __call__(self, width: int, data: PyTree, keys: np.ndarray) -> Posterior:
+        size, sampler = len(keys), self.sampler
+        tuning, thinning = np.full(size, sampler.tuning), np.full(size, self.thinning)
+        data, *settings = gather((data, keys, tuning, thinning), np.arange(size), width)
+        locate = find_mode if sampler.from_mode else stay_at_start
+        begin = self._call(
+            stages.begin, locate, sampler.start, self.model, self.run.chains, width=width
+        )
 
-    def _fit(self, data: Any, keys: np.ndarray, bar: Any) -> Posterior:
-        locate = find_mode if self.sampler.from_mode else stay_at_start
-        mode, probes = self._call(locate, self.model)(data)
-        result = self._blank(np.array(mode.status), probes.shape[-1])
-        if self.model.refined():  # then a look around the mode may save a wasted run
-            coarse = self._call(audit, self.model)(probes, data) == Status.INEXACT
-            result.status[coarse & (result.status == Status.OK)] = Status.INEXACT
-        active = np.flatnonzero(result.status == Status.OK)
-        if not active.size:
-            return result
-        state = self._warm_up(*take((data, mode, keys), active))
-        self._sample(result, active, data, state, bar)
+        def audit(reported: PyTree) -> np.ndarray:
+            return to_host(self._call(stages.audit, self.model, width=width)(reported, data))[:size]
+
+        with progress(None, "draws", shown=self.run.alone) as bar:
+            state, status, probes = begin(data, *settings)
+            parameters = probes.shape[-1]
+            result = self._blank(np.array(status)[:size], parameters)
+            if self.model.refined():  # then a look around the mode may save a wasted run
+                coarse = audit(probes) == Status.INEXACT
+                result.status[coarse & (result.status == Status.OK)] = Status.INEXACT
+            active = np.flatnonzero(result.status == Status.OK)
+            if not active.size:
+                return result
+            extremes = np.zeros((len(status), 2 * parameters * self.audits, parameters))
+            due = np.full(len(active), self.most_blocks)
+            group = _Group(width, data, state, [], active, active, due, 0, self.warmup_blocks)
+            self._sample(group, result, extremes, bar)
+            if self.audits:
+                verdict = audit(extremes)
+                faulted = active[verdict[active] != Status.OK]
+                result.status[faulted] = verdict[faulted]
         return result
 
-    def _sample(
-        self, result: Posterior, active: np.ndarray, data: Any, state: Any, bar: Any
-    ) -> None:
+    def _sample(self, first: _Group, result: Posterior, extremes: np.ndarray, bar: tqdm) -> None:
         """Add blocks of draws, recording each data set and dropping it as it finishes."""
-        history, data = History(len(result.status), self.run.draws), take(data, active)
-        due = np.full(len(active), self.most_blocks)
-        while active.size:
-            state, block = self._advance(data, state)
-            history.add(block, active)
-            bar.update(self.block_size)
-            blocks = len(history)
-            if blocks == 1 and not self.run.draws:
-                ess = history.rough_efficiency(active) * self.block_size
-                due = self._blocks_needed(1, ess, at_least=1)
-            ready = np.flatnonzero(due <= blocks)
-            if not ready.size:
-                continue
-            found = history.assess(active[ready])
-            ess = np.fmin.reduce(found.summary[:, self.monitored, _ESS], axis=1)
-            due[ready] = self._blocks_needed(blocks, ess, at_least=1.2 * blocks)
-            ended = self._mixed(found.summary) | self._hopeless(blocks, ess, found.divergences)
-            if ended.any():
-                done, left = ready[ended], np.delete(np.arange(len(active)), ready[ended])
-                self._record(result, active[done], take(data, done), take(found, ended), history)
-                active, due, data, state = take((active, due, data, state), left)
+        groups = [first.packed(first.width) if on_cpu() else first]
+        if not self.run.draws:
+            self._guess_lengths(groups[0], bar)
+        usual, narrow = (
+            self._rounded(2 * self.run.ess / self.block_size),
+            self.narrowed(first.width),
+        )
+        while groups:
+            group = groups.pop()
+            narrows = group.width > narrow and not self.run.draws
+            self._advance(group, min(group.due.min(), usual) if narrows else group.due.min(), bar)
+            group = group.part(~self._review(group, result, extremes))
+            if narrows and group.blocks >= usual:
+                starts = range(0, len(group.rows), narrow)
+                groups += [group.part(slice(i, i + narrow)).packed(narrow) for i in starts]
+            elif group.rows.size:
+                groups.append(group.packed(group.width) if on_cpu() else group)
 
-    def _advance(self, data: Any, state: Any) -> tuple[Any, Block]:
-        state, block = self._call(self.sampler.advance, self.model, stay=True)(data, state)
-        return take(to_host(state), slice(batch_size(data))), block
+    def _guess_lengths(self, group: _Group, bar: tqdm) -> None:
+        fewest = min(self._room(group.width), 1.1 * self.run.ess / self.block_size)
+        self._advance(group, int(self._rounded(fewest)), bar)
+        efficiency = assessment.rough_efficiency(group.kept, group.rows)[:, self.monitored]
+        # It errs low, since a look that comes too soon costs more than a block too many.
+        ess = 0.96 * np.fmin.reduce(efficiency, axis=1) * group.blocks * self.block_size
+        group.due = self._blocks_needed(group.blocks, ess, at_least=group.blocks)
+
+    def _room(self, width: int) -> int:
+        """Blocks in a call. One data set at a time is slow work, and Ctrl-C waits for a call."""
+        return 1 if width == 1 else BLOCKS_PER_CALL
+
+    def _advance(self, group: _Group, blocks: int, bar: tqdm) -> None:
+        room, sampler = self._room(group.width), self.sampler
+        run = self._call(
+            stages.run, sampler.advance, sampler.adapt, self.model, room, width=group.width
+        )
+        while group.blocks < blocks:
+            warming = min(group.warming, room)
+            new = min(blocks - group.blocks, room) if warming == group.warming else 0
+            adapting = group.warming + (sampler.refits - group.blocks) * (self.run.warmup is None)
+            counts = np.tile([warming + new, warming, adapting], (batch_size(group.state), 1))
+            group.state, block = run(group.data, group.state, counts)
+            group.blocks, group.warming = group.blocks + new, group.warming - warming
+            if new:
+                group.kept.append(block if new == room else _first(block, new / room))
+                bar.update(new * self.block_size)
+
+    def _review(self, group: _Group, result: Posterior, extremes: np.ndarray) -> np.ndarray:
+        """Assess the data sets that are due, record those that have ended, and say which have."""
+        blocks, ended = group.blocks, group.due <= group.blocks
+        if not ended.any():
+            return ended
+        found = assessment.assess(group.kept, group.rows[ended], self.run.draws, self.audits)
+        ess = np.fmin.reduce(found.summary[:, self.monitored, _ESS], axis=1)
+        group.due[ended] = self._blocks_needed(blocks, ess, at_least=1.2 * blocks)
+        over = self._mixed(found.summary) | self._hopeless(blocks, ess, found.divergences)
+        ended[ended] = over
+        if over.any():
+            self._record(result, extremes, group.part(ended), take(found, over))
+        return ended
 
     def _blank(self, status: np.ndarray, parameters: int) -> Posterior:
         size = len(status)
         return Posterior(
             summary=np.full((size, parameters, len(diagnostics.STATISTICS)), np.nan),
             status=status,
-            sampler=np.full(size, self.sampler.name, object),
+            sampler=np.array([self.sampler.name], object).repeat(size),
             fineness=np.zeros(size, int),
             divergences=np.zeros(size, int),
             draws=np.full(size, None, object),
             latent=np.full(size, None, object),
         )
 
-    def _warm_up(self, data: Any, mode: Any, keys: np.ndarray) -> Any:
-        for_each = functools.partial(np.full, len(keys))
-        thinning = 1 if self.run.draws else self.sampler.thinning
-        if self.run.warmup is None:
-            blocks = self.sampler.warmup_blocks * self.sampler.thinning // thinning
-        else:
-            blocks = max(1, math.ceil(self.run.warmup / (BLOCK_LENGTH * thinning)))
-        state = self._call(self.sampler.start, self.model, self.run.chains)(
-            data, mode, keys, for_each(self.sampler.tuning), for_each(thinning)
-        )
-        for left in reversed(range(blocks)):
-            state, _ = self._advance(data, state)
-            state = self._call(self.sampler.adapt)(state, for_each(left))
-        return state
-
     def _blocks_needed(self, blocks: int, ess: np.ndarray, at_least: float) -> np.ndarray:
         """When to look next: diagnostics cost about as much as the fastest draws do."""
         growth = self.run.ess / np.maximum(np.nan_to_num(ess), 1)
-        needed = np.clip(blocks * growth, at_least, max(8, self.run.ess / 125, 4 * blocks))
-        if not on_cpu():  # where each length of run is compiled, so two in each doubling will do
-            unit = 2 ** np.maximum(np.floor(np.log2(needed)) - 1, 0)
-            needed = np.ceil(needed / unit) * unit
-        return np.minimum(np.ceil(needed), self.most_blocks).astype(int)
+        most = max(8, self.run.ess / 125, 4 * blocks)
+        return self._rounded(np.clip(blocks * growth, at_least, most))
+
+    def _rounded(self, blocks: float | np.ndarray) -> np.ndarray:
+        """Up to a power of two on an accelerator, where each length of run is compiled."""
+        if not on_cpu():
+            blocks = 2 ** np.ceil(np.log2(np.maximum(blocks, BLOCKS_PER_CALL)))
+        return np.minimum(np.ceil(blocks), self.most_blocks).astype(int)
 
     def _hopeless(self, blocks: int, ess: np.ndarray, divergences: np.ndarray) -> np.ndarray:
         """Whether the cap is reached, or running on to it could not help."""
@@ -208,16 +295,22 @@ class _Attempt:
         return (mixed | constant).all(axis=1) & ~constant.all(axis=1)
 
     def _record(
-        self, result: Posterior, index: np.ndarray, data: Any, found: Assessment, history: History
+        self, result: Posterior, extremes: np.ndarray, group: _Group, found: Assessment
     ) -> None:
-        draws = self.run.chains * (self.run.draws or len(history) * BLOCK_LENGTH)
+        places = group.places
+        draws = self.run.chains * (self.run.draws or group.blocks * BLOCK_LENGTH)
         status = np.where(self._mixed(found.summary), Status.OK, Status.NOT_MIXED)
         status[found.divergences > MOST_DIVERGENT_SHARE * draws] = Status.DIVERGENT
         status[found.misses_a_tail] = Status.HEAVY_TAILS
-        verdict = self._call(audit, self.model)(found.extremes, data)
-        result.status[index] = np.where(verdict == Status.OK, status, verdict)
-        result.summary[index], result.divergences[index] = found.summary, found.divergences
+        result.status[places], result.summary[places] = status, found.summary
+        result.divergences[places] = found.divergences
+        if self.audits:
+            extremes[places] = found.extremes
         if self.run.keep_draws:
-            whole = history.draws(index)
-            for i, place in enumerate(index):
+            whole = assessment.joined(to_host(group.kept), group.rows, self.run.draws)
+            for i, place in enumerate(places):
                 result.draws[place], result.latent[place] = take((whole.draws, whole.latent), i)
+
+
+def _first(block: Block, share: float) -> Block:
+    return jax.tree.map(lambda each: each[..., : round(share * each.shape[-1])], block)

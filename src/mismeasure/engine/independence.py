@@ -8,18 +8,17 @@ Beside the t are Gaussians, each stretched along one coordinate. They find and c
 a single direction, which a t in many dimensions seldom reaches.
 """
 
-import math
-from typing import Any, NamedTuple
+import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import gammaln
 
 from mismeasure.engine.adaptation import Shape
-from mismeasure.engine.base import BLOCK_LENGTH, Block, Model, Sampler
-from mismeasure.engine.batching import map_within_memory
+from mismeasure.engine.base import BLOCK_LENGTH, Block, Model, PyTree, Sampler
+from mismeasure.engine.batching import greatest_in_call, map_within_memory
 from mismeasure.engine.mode import Mode
 
 STRETCH = 3.0
@@ -32,40 +31,39 @@ class State(NamedTuple):
     mean: Array
     root: Array  # of the proposal's covariance
     log_volume: Array  # its log determinant, less that at the mode
-    half_df: Array
+    df: Array  # ν and c, in `_propose`
+    scale: Array
     shares: Array  # of the t, and then of each stretched Gaussian
     reported: Array  # (chain, parameter): where each chain stands
     log_weight: Array  # (chain,): log(posterior / proposal) there
-    next_shape: Shape  # with the last block's proposals, for `adapt`
-    earned: Array  # each stretched Gaussian's share of that block's weight
-
-
-def _most_half_df(size: int) -> int:
-    # A t's radius varies far more than a Gaussian's unless its df keeps up with the dimension.
-    return 3 + size
+    learning: Array  # whether `shape` and `earned` take in each block's proposals
+    earned: Array  # each stretched Gaussian's share of the last block's weight
 
 
 def start(
-    model: Model, chains: int, data: Any, mode: Mode, key: Array, share: Array, thinning: Array
+    model: Model, chains: int, data: PyTree, mode: Mode, key: Array, share: Array, thinning: Array
 ) -> State:
     """`share` scales the degrees of freedom: the smaller, the heavier the tails."""
     size, shape = len(mode.position), Shape.at(mode)
+    # A t's radius varies far more than a Gaussian's unless its df keeps up with the dimension.
+    df = 2 * jnp.maximum(2, jnp.floor(share * (3 + size))) + (size - 2) / 3
     return State(
         key=key,
         shape=shape,
         mean=mode.position,
         root=1.1 * mode.root,
         log_volume=jnp.asarray(size * np.log(1.1)),
-        half_df=jnp.maximum(2, jnp.floor(share * _most_half_df(size))),
+        df=df,
+        scale=size * (1 - 1 / df) / jnp.expm1(size / df),
         shares=jnp.append(0.6, jnp.full(size, 0.4 / size)),
         reported=jnp.tile(model.report(mode.position, data), (chains, 1)),
         log_weight=jnp.full(chains, -jnp.inf, float),
-        next_shape=shape,
+        learning=jnp.array(True),
         earned=jnp.zeros(size),
     )
 
 
-def advance(model: Model, data: Any, state: State) -> tuple[State, Block]:
+def advance(model: Model, data: PyTree, state: State) -> tuple[State, Block]:
     key, proposing, stepping = jax.random.split(state.key, 3)
     chains = len(state.log_weight)
     proposals, log_proposal, credit = _propose(proposing, state)
@@ -77,10 +75,12 @@ def advance(model: Model, data: Any, state: State) -> tuple[State, Block]:
     log_weights = jnp.where(jnp.isfinite(log_posterior), log_posterior - log_proposal, -jnp.inf)
     offered = log_weights.reshape(chains, BLOCK_LENGTH)
 
-    def step(held: Array, log_weight: Array, new: Array, offered: Array, start: Array) -> Any:
+    def step(held: Array, log_weight: Array, new: Array, offered: Array, start: Array) -> PyTree:
         pool = jnp.append(log_weight, offered)
         chosen = walk_along(pool, start)
-        return jnp.vstack([held, new])[chosen].T, pool[chosen[-1]]
+        return jnp.where(chosen > 0, new[jnp.maximum(chosen - 1, 0)].T, held[:, None]), pool[
+            chosen[-1]
+        ]
 
     draws, log_weight = jax.vmap(step, out_axes=(1, 0))(
         state.reported,
@@ -89,15 +89,18 @@ def advance(model: Model, data: Any, state: State) -> tuple[State, Block]:
         offered,
         jax.random.uniform(stepping, (chains,), jnp.float32),
     )
-    weights = jnp.exp(log_weights - log_weights.max())
-    weights = jnp.minimum(weights, weights.mean() * len(weights) ** 0.5)  # Ionides's truncation
-    weights *= weights.sum() / (weights @ weights)  # so that they sum to their effective number
+
+    def learn() -> tuple[Shape, Array]:
+        weights = jnp.exp(log_weights - log_weights.max())
+        weights = jnp.minimum(weights, weights.mean() * len(weights) ** 0.5)  # as Ionides truncates
+        weights *= weights.sum() / (weights @ weights)  # so that they sum to their effective number
+        return state.shape.updated(proposals.T, weights), credit @ weights / weights.sum()
+
+    shape, earned = jax.lax.cond(
+        greatest_in_call(state.learning), learn, lambda: (state.shape, state.earned)
+    )
     state = state._replace(
-        key=key,
-        reported=draws[..., -1].T,
-        log_weight=log_weight,
-        next_shape=state.shape.updated(proposals.T, weights),
-        earned=credit @ weights / weights.sum(),
+        key=key, reported=draws[..., -1].T, log_weight=log_weight, shape=shape, earned=earned
     )
     return state, Block(draws, jnp.zeros(offered.shape, bool), offered)
 
@@ -120,56 +123,69 @@ def walk_along(log_weights: Array, start: Array) -> Array:
 
 
 def _propose(key: Array, state: State) -> tuple[Array, Array, Array]:
-    """Draws, their log-density up to a constant, and each component's share of that density."""
+    """Draws, their log-density up to a constant, and each component's share of that density.
+
+    The t is a close likeness of one, with tails as heavy, and needs no χ² draw. A normal vector's
+    squared length s becomes r² = c·(exp(s/ν) − 1). Its density is the normal's times
+    (s/r²)^(d/2 − 1)·ds/dr², and c keeps the variance near 1.
+    """
     size, count = len(state.mean), len(state.log_weight) * BLOCK_LENGTH
-    most, half_df = _most_half_df(size), state.half_df
+    df, scale = state.df, state.scale
     # Float32 noise costs half as much, and the densities are of the values actually drawn. Outside
     # a loop, XLA would run the generator again for each use.
     uniform = jax.lax.map(
         lambda own: jax.random.uniform(own, (count,), jnp.float32, 2**-24),
-        jax.random.split(key, size + most + 1),
+        jax.random.split(key, size + 1),
     )
     normal = (2**0.5 * jax.lax.erf_inv(2 * uniform[:size] - 1)).astype(float)
-    # A χ² with even df is a sum of exponentials, which is far cheaper than a gamma draw. A product
-    # of 32 of these uniforms cannot underflow.
-    factors = jnp.where(np.arange(most)[:, None] < half_df, uniform[size:-1], 1).astype(float)
-    chi_square = -2 * sum(jnp.log(math.prod(factors[k : k + 32])) for k in range(0, most, 32))
     axes = state.root / jnp.linalg.norm(state.root, axis=1, keepdims=True)
     ends, choice = jnp.cumsum(state.shares)[:, None], uniform[-1]
     stretched = (ends[:-1] <= choice) & (choice < ends[1:])
-    radius = jnp.where(choice < ends[0], jnp.sqrt((2 * half_df - 2) / chi_square), 1)
+    drawn = _squared_lengths(normal)
+    radius = jnp.where(choice < ends[0], jnp.sqrt(scale * (jnp.exp(drawn / df) - 1) / drawn), 1)
     white = radius * normal + ((STRETCH - 1) * axes.T) @ (stretched * (axes @ normal))
 
-    squares, halves = np.ones(size) @ white**2, np.arange(2, most + 1)
-    constants = gammaln(halves + size / 2) - gammaln(halves) - size / 2 * np.log(halves - 1)
-    log_t = (halves == half_df) @ constants - (half_df + size / 2) * jnp.log(
-        1 + squares / (2 * half_df - 2)
-    )
+    # Logs are slow, so the t's leading factor is taken out of every component, and one log serves.
+    squares = _squared_lengths(white)
+    growth = jnp.log1p(squares / scale)  # s/ν
+    leading = -(df / 2 + 1) * growth
+    t = state.shares[0] * df / scale * jnp.sqrt(df * growth / squares) ** (size - 2)
     log_normals = ((1 - STRETCH**-2) * (axes @ white) ** 2 - squares) / 2
-    against_t = (state.shares[1:, None] / STRETCH) * jnp.exp(log_normals - log_t)
-    total = state.shares[0] + np.ones(size) @ against_t
+    normals = (state.shares[1:, None] / STRETCH) * jnp.exp(log_normals - leading)
+    total = t + np.ones(size) @ normals
     return (
         state.mean[:, None] + state.root @ white,
-        log_t + jnp.log(total) - state.log_volume,
-        against_t * (1 / total),
+        leading + jnp.log(total) - state.log_volume,
+        normals * (1 / total),
     )
+
+
+def _squared_lengths(columns: Array) -> Array:
+    return np.ones(len(columns)) @ columns**2 + 1e-100  # it is divided by
 
 
 def adapt(state: State, blocks_left: Array) -> State:
-    shape = state.next_shape
-    mean, root = shape.estimate()
-    log_volume = jnp.log(jnp.diag(1.02 * shape.whitener @ root)).sum()  # that product is a triangle
+    mean, root = state.shape.estimate()
+    log_volume = jnp.log(jnp.diag(1.02 * state.shape.whitener @ root)).sum()  # of a triangle
     stretched = jnp.maximum(0.7 * state.earned, LEAST_STRETCHED_SHARE / len(mean))
     # Each chain stays at its posterior draw, with a weight that is out of date until it next moves.
     shares = jnp.append(1 - stretched.sum(), stretched)
     return state._replace(
-        shape=shape, mean=mean, root=1.02 * root, shares=shares, log_volume=log_volume
+        mean=mean, root=1.02 * root, shares=shares, log_volume=log_volume, learning=blocks_left > 0
     )
 
 
 INDEPENDENCE = Sampler(
-    "independence", start, advance, adapt, tuning=1.0, warmup_blocks=2, draws_per_ess=12
+    "independence",
+    start,
+    advance,
+    adapt,
+    tuning=1.0,
+    warmup_blocks=1,
+    refits=1,
+    draws_per_ess=12,
+    sequential=False,
 )
-CAUTIOUS_INDEPENDENCE = Sampler(
-    "independence", start, advance, adapt, tuning=0.35, warmup_blocks=10, draws_per_ess=40
+CAUTIOUS_INDEPENDENCE = dataclasses.replace(
+    INDEPENDENCE, tuning=0.35, warmup_blocks=10, refits=0, draws_per_ess=40
 )

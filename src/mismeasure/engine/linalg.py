@@ -1,11 +1,12 @@
-"""Factorisations of one small matrix that are safe to `vmap` on several threads.
+"""Factorisations of one small matrix that are safe and fast to `vmap`.
 
 On a CPU, jaxlib spreads a batch of LAPACK calls over its thread pool and waits for them. Two such
-batches at once can fill the pool with waiters and hang. So here a batch is a loop.
+batches at once can fill the pool with waiters and hang. So there a batch is a loop. An
+accelerator's libraries are made for large matrices, so there a whole batch is swept at once.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,23 +15,75 @@ from jax.scipy.linalg import solve_triangular
 
 from mismeasure.engine.batching import on_cpu
 
-
-def _one_at_a_time(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
-    looped = jax.custom_batching.sequential_vmap(function)
-    return lambda matrix: (looped if on_cpu() else function)(matrix)
+Factors = TypeVar("Factors")
 
 
-@_one_at_a_time
+def _either(
+    lapack: Callable[[Array], Factors], swept: Callable[[Array], Factors]
+) -> Callable[[Array], Factors]:
+    looped = jax.custom_batching.sequential_vmap(lapack)
+    return lambda matrix: (looped if on_cpu() else swept)(matrix)
+
+
+def _householder(matrix: Array) -> Array:
+    rows = jnp.arange(len(matrix))
+
+    def reflect(k: Array, columns: Array) -> Array:
+        column = jnp.where(rows >= k, columns[k], 0)
+        normal = column + (rows == k) * jnp.copysign(jnp.linalg.norm(column), column[k])
+        products = (columns * normal).sum(axis=1)  # the k-th is half the normal's squared length
+        return columns - jnp.outer(products / jnp.where(products[k] > 0, products[k], 1), normal)
+
+    size = min(matrix.shape)
+    return jnp.triu(jax.lax.fori_loop(0, size, reflect, matrix.T).T[:size])
+
+
+def _gauss_jordan(matrix: Array) -> Array:
+    rows = jnp.arange(len(matrix))
+
+    def eliminate(k: Array, both: Array) -> Array:
+        pivot = jnp.argmax(jnp.where(rows >= k, jnp.abs(both[:, k]), -1))
+        row = both[pivot] / both[pivot, k]
+        both = jnp.where((rows == pivot)[:, None], both[k], both)
+        return jnp.where((rows == k)[:, None], row, both - jnp.outer(both[:, k], row))
+
+    both = jnp.hstack([matrix, jnp.eye(len(matrix))])
+    return jax.lax.fori_loop(0, len(matrix), eliminate, both)[:, len(matrix) :]
+
+
+def _cholesky(matrix: Array) -> Array:
+    rows = jnp.arange(len(matrix))
+
+    def eliminate(k: Array, matrix: Array) -> Array:
+        column = jnp.where(rows >= k, matrix[:, k], 0) * jax.lax.rsqrt(matrix[k, k])
+        return jnp.where(rows == k, column[:, None], matrix - jnp.outer(column, column))
+
+    return jnp.tril(jax.lax.fori_loop(0, len(matrix), eliminate, (matrix + matrix.T) / 2))
+
+
+def _eigh(matrix: Array) -> tuple[Array, Array]:
+    values, vectors = jnp.linalg.eigh(matrix)
+    return values, vectors
+
+
+_qr = _either(lambda matrix: jnp.linalg.qr(matrix, mode="r"), _householder)
+_invert_upper = _either(lambda upper: solve_triangular(upper, jnp.eye(len(upper))), _gauss_jordan)
+inverse = _either(jnp.linalg.inv, _gauss_jordan)
+cholesky = _either(jnp.linalg.cholesky, _cholesky)
+eigh = _either(_eigh, _eigh)
+
+
 def triangle(matrix: Array) -> Array:
     """The square R of a QR decomposition, with no negative entry on its diagonal."""
-    root = jnp.linalg.qr(matrix, mode="r")
+    if not matrix.size:
+        return jnp.zeros((matrix.shape[1], matrix.shape[1]))
+    root = _qr(matrix)
     root *= jnp.where(jnp.diag(root) < 0, -1, 1)[:, None]
     return jnp.pad(root, ((0, matrix.shape[1] - len(root)), (0, 0)))
 
 
-@_one_at_a_time
 def invert_triangle(upper: Array) -> Array:
-    return solve_triangular(upper, jnp.eye(len(upper))) if len(upper) else upper
+    return _invert_upper(upper) if len(upper) else upper
 
 
 def invert_positive(matrix: Array) -> Array:
@@ -42,8 +95,3 @@ def invert_positive(matrix: Array) -> Array:
         return jnp.where(own | own[:, None], 0, matrix) - jnp.outer(column, column) / pivot
 
     return -jax.lax.fori_loop(0, len(matrix), sweep, matrix)
-
-
-inverse = _one_at_a_time(jnp.linalg.inv)
-cholesky = _one_at_a_time(jnp.linalg.cholesky)
-eigh = _one_at_a_time(lambda matrix: tuple(jnp.linalg.eigh(matrix)))

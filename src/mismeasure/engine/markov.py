@@ -6,7 +6,7 @@ One compiled block serves warm-up and sampling alike, which halves the time spen
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import blackjax
 import jax
@@ -15,14 +15,14 @@ from blackjax.adaptation.step_size import dual_averaging_adaptation
 from jax import Array
 
 from mismeasure.engine.adaptation import Shape, Spread
-from mismeasure.engine.base import BLOCK_LENGTH, Block, Model, Sampler
+from mismeasure.engine.base import BLOCK_LENGTH, Block, Model, PyTree, Sampler
 from mismeasure.engine.batching import on_cpu
 from mismeasure.engine.mode import Mode
 
 _start_tuning, _tune, _ = dual_averaging_adaptation(target=0.0)  # it is fed the excess over target
 
-Transition = Callable[[Array, Any, Array], tuple[Any, Array, Array]]
-Kernel = Callable[[Callable[[Array], Array], Array], tuple[Any, Transition]]
+Transition = Callable[[Array, PyTree, Array], tuple[PyTree, Array, Array]]
+Kernel = Callable[[Callable[[Array], Array], Array], tuple[PyTree, Transition]]
 
 
 class State(NamedTuple):
@@ -30,27 +30,27 @@ class State(NamedTuple):
     shape: Shape | Spread
     root: Array
     positions: Array  # (chain, draw, coordinate): the last block
-    tuner: Any  # dual averaging of each chain's step size
+    tuner: PyTree  # dual averaging of each chain's step size
     target: Array
     thinning: Array
     adapting: Array
 
 
-def nuts_kernel(log_density: Callable[[Array], Array], origin: Array) -> tuple[Any, Transition]:
+def nuts_kernel(log_density: Callable[[Array], Array], origin: Array) -> tuple[PyTree, Transition]:
     kernel = blackjax.nuts.build_kernel()
 
-    def transition(key: Array, state: Any, step_size: Array) -> tuple[Any, Array, Array]:
+    def transition(key: Array, state: PyTree, step_size: Array) -> tuple[PyTree, Array, Array]:
         state, info = kernel(key, state, log_density, step_size, jnp.ones_like(origin), 9)
         return state, info.acceptance_rate, info.is_divergent
 
     return blackjax.nuts.init(origin, log_density), transition
 
 
-def rwm_kernel(log_density: Callable[[Array], Array], origin: Array) -> tuple[Any, Transition]:
+def rwm_kernel(log_density: Callable[[Array], Array], origin: Array) -> tuple[PyTree, Transition]:
     walk = blackjax.mcmc.random_walk
     kernel = walk.build_additive_step()
 
-    def transition(key: Array, state: Any, step_size: Array) -> tuple[Any, Array, Array]:
+    def transition(key: Array, state: PyTree, step_size: Array) -> tuple[PyTree, Array, Array]:
         state, info = kernel(key, state, log_density, walk.normal(step_size))
         return state, info.acceptance_rate, jnp.array(False)
 
@@ -62,7 +62,7 @@ def _coloured(white: Array, root: Array) -> Array:
 
 
 def start(
-    model: Model, chains: int, data: Any, mode: Mode, key: Array, target: Array, thinning: Array
+    model: Model, chains: int, data: PyTree, mode: Mode, key: Array, target: Array, thinning: Array
 ) -> State:
     """`target` is the acceptance rate that the step size is tuned to."""
     key, scattering = jax.random.split(key)
@@ -88,15 +88,15 @@ def start(
     )
 
 
-def advance(kernel: Kernel, model: Model, data: Any, state: State) -> tuple[State, Block]:
-    def run_chain(key: Array, origin: Array, tuner: Any) -> tuple[Array, Array, Any]:
+def advance(kernel: Kernel, model: Model, data: PyTree, state: State) -> tuple[State, Block]:
+    def run_chain(key: Array, origin: Array, tuner: PyTree) -> tuple[Array, Array, PyTree]:
         first, transition = kernel(
             lambda shift: model.log_density(origin + _coloured(shift, state.root), data),
             jnp.zeros_like(origin),
         )
 
-        def keep_one(carry: Any, key: Array) -> tuple[Any, tuple[Array, Array]]:
-            def iterate(index: Array, inner: Any) -> Any:
+        def keep_one(carry: PyTree, key: Array) -> tuple[PyTree, tuple[Array, Array]]:
+            def iterate(index: Array, inner: PyTree) -> PyTree:
                 chain, tuner, _ = inner
                 log_step = jnp.where(state.adapting, tuner.log_step_size, tuner.log_step_size_avg)
                 chain, acceptance, divergent = transition(
@@ -110,7 +110,7 @@ def advance(kernel: Kernel, model: Model, data: Any, state: State) -> tuple[Stat
             return (chain, tuner), (chain.position, divergent)
 
         keys = jax.random.split(key, BLOCK_LENGTH)
-        kept: Any = jax.lax.scan(keep_one, (first, tuner), keys)
+        kept: PyTree = jax.lax.scan(keep_one, (first, tuner), keys)
         (_, tuner), (shifts, divergent) = kept
         return origin + _coloured(shifts, state.root), divergent, tuner
 
@@ -121,7 +121,7 @@ def advance(kernel: Kernel, model: Model, data: Any, state: State) -> tuple[Stat
         batch_size=None if on_cpu() else len(state.positions),
     )
 
-    def over_draws(function: Callable[[Array, Any], Any], every: int) -> Any:
+    def over_draws(function: Callable[[Array, PyTree], PyTree], every: int) -> PyTree:
         over_chain = jax.vmap(lambda position: function(position, data), out_axes=-1)
         return jax.vmap(over_chain, out_axes=-2)(positions[:, ::every])
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import optax
 from jax import Array
 
 from mismeasure.engine import linalg
-from mismeasure.engine.base import Model, Status
+from mismeasure.engine.base import Model, PyTree, Status
 from mismeasure.engine.batching import map_within_memory
 
 MOST_STEPS = 60
@@ -32,7 +32,7 @@ class Mode(NamedTuple):
     status: Array  # OK even when not converged, as at a kink, since a sampler may still start here
 
 
-def find_mode(model: Model, data: Any, exact: bool = False) -> tuple[Mode, Array]:
+def find_mode(model: Model, data: PyTree, exact: bool = False) -> tuple[Mode, Array]:
     """The mode, and the model's parameters where each coordinate is 2 SDs either side of it.
 
     Unless it must be `exact`, a small model's derivatives are finite differences. They cost about
@@ -72,17 +72,13 @@ def _only_mode(found: Mode) -> Mode:
     return best._replace(status=jnp.where(never_finite, Status.NOT_FINITE, status))
 
 
-def stay_at_start(model: Model, data: Any) -> tuple[Mode, Array]:
+def stay_at_start(model: Model, data: PyTree) -> tuple[Mode, Array]:
     """In place of `find_mode`, for models too large or too hierarchical for a mode to help."""
     start = model.start(data)
     value = model.log_density(start, data)
     status = jnp.where(jnp.isfinite(value), Status.OK, Status.NOT_FINITE)
     mode = Mode(start, jnp.full_like(start, 0.1), value, jnp.array(False), status)
     return mode, model.report(start, data)[None]
-
-
-def audit(model: Model, reported: Array, data: Any) -> Array:
-    return jnp.asarray(model.audit(reported, data))
 
 
 def minimise(
