@@ -194,9 +194,9 @@ jax.config.update("jax_num_cpu_devices", 2)
 from mismeasure.engine import batching
 batching.on_cpu = lambda: False
 both = threading.Barrier(2, timeout=60)
-def double(chunk):
+def double(width, chunk):
     both.wait()
-    found = batching.batched(lambda x: 2 * x, width=2, stay=True)(chunk)
+    found = batching.batched(lambda x: 2 * x, width=width, stay=True)(chunk)
     return np.asarray(found), np.full(len(chunk), found.device.id)
 doubled, devices = batching.in_chunks(double, 2, np.arange(4.0))
 assert list(doubled) == [0, 2, 4, 6] and set(devices) == {0, 1}

@@ -230,36 +230,34 @@ def progress(total: int | None, unit: str, shown: bool = True) -> Iterator[tqdm]
             finished.set()
 
 
-def in_chunks(function: Callable[..., PyTree], size: int, *batch: PyTree) -> PyTree:
-    """`function` of each run of `size` data sets, in parallel, joined again."""
-    total = batch_size(batch)
-    with progress(total, "data sets", shown=total > 1) as bar:
+def in_chunks(function: Callable[..., Result], width: int, *batch: PyTree) -> Result:
+    """`function(width, *chunk)` over a batch, in parallel, joined again.
 
-        def run(first: int) -> PyTree:
-            result = function(*take(batch, slice(first, first + size)))
-            bar.update(min(size, total - first))
-            return result
+    A chunk that the device cannot hold is halved.
+    """
 
-        return concatenate(in_parallel(run, range(0, total, size)))
-
-
-def in_calls(function: Callable[..., Result], width: int, *batch: PyTree) -> Result:
-    """`function(width, *chunk)` over a batch. A chunk that the device cannot hold is halved."""
-
-    def run(width: int, *chunk: PyTree) -> Result:
+    def attempt(width: int, chunk: PyTree) -> Result:
         try:
             return function(width, *chunk)
         except jax.errors.JaxRuntimeError as error:
             if width == 1 or not re.search("RESOURCE_EXHAUSTED|(?i:out of memory)", str(error)):
                 raise
-        half = width // 2
-        pieces = (slice(first, first + half) for first in range(0, batch_size(chunk), half))
-        return concatenate([run(half, *take(chunk, piece)) for piece in pieces])
+        return concatenate([attempt(width // 2, each) for each in _split(chunk, width // 2)])
+
+    def run(chunk: PyTree) -> Result:
+        result = attempt(width, chunk)
+        bar.update(batch_size(chunk))
+        return result
 
     # On a CPU a chunk is a few calls' worth, so that unfinished data sets can fill later calls.
-    threads = 1 if hasattr(_WORKER, "stopping") else workers()
-    calls = min(8, math.ceil(batch_size(batch) / width / threads)) if on_cpu() else 1
-    return in_chunks(functools.partial(run, width), width * calls, *batch)
+    total, threads = batch_size(batch), 1 if hasattr(_WORKER, "stopping") else workers()
+    calls = min(8, math.ceil(total / width / threads)) if on_cpu() else 1
+    with progress(total, "data sets", shown=total > 1) as bar:
+        return concatenate(in_parallel(run, _split(batch, width * calls)))
+
+
+def _split(batch: PyTree, size: int) -> list[PyTree]:
+    return [take(batch, slice(first, first + size)) for first in range(0, batch_size(batch), size)]
 
 
 def over_datasets(
@@ -276,7 +274,7 @@ def over_datasets(
     def run(width: int, *chunk: PyTree) -> Result:
         return batched(function, *static, width=width, effort=effort, alone=alone)(*chunk)
 
-    return functools.partial(in_calls, run, width)
+    return functools.partial(in_chunks, run, width)
 
 
 def padded_length(rows: int) -> int:

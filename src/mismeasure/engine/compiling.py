@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.stages import Compiled
 
 from mismeasure.engine.base import PyTree
-from mismeasure.engine.store import compile_or_load
+from mismeasure.engine.store import Options, compile_or_load
 
 MOST_MAPPINGS = 45_000
 
@@ -85,13 +85,13 @@ def _compile(signature: Signature) -> Compiled:
     return compile_or_load(traced.lower(), _options(signature), signature.device)
 
 
-def _options(signature: Signature) -> dict[str, bool | int | str]:
+def _options(signature: Signature) -> Options:
     if signature.device.platform != "cpu":
         return {}
     level, newer = signature.effort.value
     if not _is_option("xla_cpu_use_fusion_emitters", False):  # then there are only the newer
         level = min(level, 1)
-    options: dict[str, bool | int | str] = {
+    options: Options = {
         "xla_backend_optimization_level": level,
         "xla_cpu_use_fusion_emitters": newer,
         # The YNNPACK library suits large matrices, and halves the speed of small ones.
@@ -114,7 +114,7 @@ def _make_room_for_code() -> None:
 
 
 @functools.cache
-def _is_option(name: str, value: bool | int | str) -> bool:
+def _is_option(name: str, value: str | bool) -> bool:
     """XLA's options come and go between releases."""
     try:
         jax.jit(lambda: None).lower().compile(compiler_options={name: value})

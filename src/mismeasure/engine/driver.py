@@ -16,7 +16,7 @@ from mismeasure.engine.batching import (
     batch_size,
     batched,
     gather,
-    in_calls,
+    in_chunks,
     lanes,
     on_cpu,
     progress,
@@ -68,7 +68,7 @@ def sample(
         own = _Attempt(model, samplers[sturdiness], run, model.work(data), model.monitored(data))
         width = own.narrowed(own.width) if sturdiness else own.width
         batch = (data, keys) if len(index) == len(keys) else take((data, keys), index)
-        return in_calls(own, width, *batch)
+        return in_chunks(own, width, *batch)
 
     posterior, fineness = climb(model, len(keys), attempt, samplers)
     return posterior._replace(fineness=fineness)
@@ -206,7 +206,7 @@ class _Attempt:
         while groups:
             group = groups.pop()
             narrows = group.width > narrow and not self.run.draws
-            self._advance(group, min(group.due.min(), usual) if narrows else group.due.min(), bar)
+            self._advance(group, group.due.min(initial=usual if narrows else self.most_blocks), bar)
             group = group.part(~self._review(group, result, extremes))
             if narrows and group.blocks >= usual:
                 starts = range(0, len(group.rows), narrow)

@@ -161,7 +161,7 @@ def _propose(key: Array, state: State) -> tuple[Array, Array, Array]:
 
 
 def _squared_lengths(columns: Array) -> Array:
-    return np.ones(len(columns)) @ columns**2 + 1e-100  # it is divided by
+    return jnp.ones(len(columns)) @ columns**2 + 1e-100  # it is divided by
 
 
 def adapt(state: State, blocks_left: Array) -> State:

@@ -12,8 +12,8 @@ import re
 import tempfile
 import threading
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import jax
 import jaxlib
@@ -23,19 +23,19 @@ from jax.stages import Compiled, Lowered
 
 MOST_BYTES = 2**29
 
+Options: TypeAlias = dict[str, Any]  # XLA's, by name
+
 _THREAD = threading.local()
 jax.monitoring.register_event_listener(
     lambda event, **_: vars(_THREAD).get("events", []).append(event)
 )
 
 
-def compile_or_load(
-    lowered: Lowered, options: Mapping[str, bool | int | str], device: jax.Device
-) -> Compiled:
+def compile_or_load(lowered: Lowered, options: Options, device: jax.Device) -> Compiled:
     """An entry is named by the program's whole text and by all that compiling it depends on."""
     text, folder = lowered.as_text(), _folder()
     if folder is None or "callback" in text:  # the Python that it calls is not in the text
-        return lowered.compile(dict(options))
+        return lowered.compile(options)
     versions = jax.__version__, jaxlib.__version__, device.client.platform_version
     settings = options, os.environ.get("XLA_FLAGS"), jax.tree.leaves(lowered.out_info)
     described = repr((versions, settings, device.device_kind, device.id, _processor())) + text
@@ -47,7 +47,7 @@ def compile_or_load(
             code, lowered.in_tree, lowered.out_tree, device.client, [device]
         )
     _THREAD.events = []
-    program = lowered.compile(dict(options))
+    program = lowered.compile(options)
     # Code that came out of JAX's own cache lacks some of its parts if it is serialised again.
     if not any("cache_hit" in event for event in vars(_THREAD).pop("events")):
         with contextlib.suppress(OSError, ValueError, RuntimeError):  # such as a full disk
@@ -58,8 +58,9 @@ def compile_or_load(
 
 def _folder() -> Path | None:
     """Inside JAX's cache folder if the user chose one, and none if they turned its cache off."""
-    chosen = jax.config.jax_compilation_cache_dir
-    if not jax.config.jax_enable_compilation_cache or chosen == "" or "://" in str(chosen):
+    settings = jax.config.values
+    chosen = settings["jax_compilation_cache_dir"]
+    if not settings["jax_enable_compilation_cache"] or chosen == "" or "://" in str(chosen):
         return None
     with contextlib.suppress(OSError, RuntimeError):
         root = Path(chosen).absolute() if chosen else platformdirs.user_cache_path("mismeasure")
@@ -110,7 +111,7 @@ def _write(path: Path, code: bytes) -> None:
 
 def _evict(folder: Path) -> None:
     """Delete the entries that were used longest ago, until the rest fit."""
-    limit = jax.config.jax_compilation_cache_max_size
+    limit = jax.config.values["jax_compilation_cache_max_size"]
     room = MOST_BYTES if limit < 0 else limit
     entries = {path: path.stat() for path in folder.glob("*.program")}
     for path in sorted(entries, key=lambda path: -entries[path].st_mtime):
