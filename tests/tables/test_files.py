@@ -130,7 +130,7 @@ def as_regression(data):
 def as_trajectories(data, time):
     call = {"value": "load", "subject": "id", "lod": 0.5, "scale": "raw", "covariates": "~ jab"}
     analysis = KineticsAnalysis.of(time=time, **call)
-    problem = analysis.pose(Table(data, analysis.columns))
+    problem = analysis.encode(Table(data, analysis.columns))
     return problem.labels.tolist(), jax.tree.leaves(problem.batches())
 
 

@@ -19,6 +19,7 @@ from mismeasure.studies.kinetics import STUDY
 from mismeasure.trajectories.model.simulator import simulate_kinetics
 
 LOGS = {"value": "value", "time": "time", "lod": 0, "scale": "log"}
+QUARTILES = [0.25, 0.5, 0.75]
 BOTH_SAMPLERS = ["auto", pytest.param("nuts", marks=pytest.mark.slow)]
 
 
@@ -142,6 +143,40 @@ def test_a_small_cohort_matches_importance_sampling(sampler):
     fit = mm.kinetics(data, **LOGS, **arguments, sampler=sampler, ess=4000)
     assert set(fit.summary().index) == set(draws)
     assert_same_posterior(fit.summary(), weighted(draws, total), 0.1)
+
+
+@pytest.mark.parametrize("sampler", BOTH_SAMPLERS)
+def test_the_default_peak_times_match_importance_sampling(sampler):
+    """By the manual's formulas. The highest readings come 4, 0 and 6 after the first tests."""
+    data = pd.DataFrame(
+        {
+            "id": [0, 0, 0, 0, 1, 1, 1, 2, 2, 2],
+            "time": [-3.0, 1, 5, 13, 20, 24, 28, 0, 6, 10],
+            "value": [0, 6.0, 3.0, 0, 4.0, 2.5, 0, 0, 4.0, 1.0],
+        }
+    )
+    fixed = {"peak": 6, "peak_sd": 0, "fall_sd": 0, "sigma": 1.5, "false_positive_mean": 2}
+    fixed |= {"false_positive": 0.05, "false_negative": 0.05}
+    priors = {"rise": "LogNormal(1, 0.5)", "rise_sd": "HalfNormal(0.5)", "fall": "Uniform(4, 12)"}
+    rng, size = np.random.default_rng(0), 1_500_000
+    draws = {"rise": rng.lognormal(1, 0.5, size), "rise_sd": np.abs(rng.normal(0, 0.5, size))}
+    draws["fall"] = rng.uniform(4, 12, size)
+    centre, unit = np.array([[4], [0]]), np.array([[1.25 * 2], [8 / 5]])  # D is 8
+    means = centre + unit * rng.normal(0, 2, (2, size))
+    sds, share, total = unit * rng.lognormal(0, 1, (2, size)), rng.random(size), 1.0
+    delays = {}
+    for subject, rows in data.groupby("id"):
+        delays[subject] = np.where(rng.random(size) < share, *rng.normal(means, sds))
+        own = {"peak_time": rows["time"].min() + delays[subject], "fall": draws["fall"]}
+        own["rise"] = draws["rise"] * np.exp(draws["rise_sd"] * rng.normal(size=size))
+        total = total * likelihood(rows, fixed | own)
+
+    fit = mm.kinetics(data, **LOGS, subject="id", priors=fixed | priors, sampler=sampler, ess=8000)
+    assert_same_posterior(fit.summary(), weighted(draws, total), 0.1)
+    for subject, highest in enumerate([4, 0, 6]):
+        ours = highest + fit.subject_draws["peak_time"][..., subject]
+        below = [total @ (delays[subject] < x) / total.sum() for x in np.quantile(ours, QUARTILES)]
+        np.testing.assert_allclose(below, QUARTILES, atol=0.04)
 
 
 def _from_the_prior(key):

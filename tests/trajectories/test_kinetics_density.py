@@ -26,7 +26,7 @@ ASSAY = {"sigma": 0.8, "false_positive": 0.1, "false_negative": 0.05, "false_pos
 _log_density = jax.jit(reading_log_density)
 
 
-def pose(**arguments):
+def encode(**arguments):
     """Uneven series, with limits that differ by row and lie above the baseline."""
     rng = np.random.default_rng(0)
     subject = np.repeat(np.arange(5), [1, 3, 4, 9, 22])
@@ -36,7 +36,7 @@ def pose(**arguments):
         value="y", time="t", subject="id", lod="limit", scale="log", baseline=0, centre=False,
         **arguments,
     )  # fmt: skip
-    problem = analysis.pose(Table(data, analysis.columns))
+    problem = analysis.encode(Table(data, analysis.columns))
     return pd.DataFrame(data), problem, take(problem.batches()[0][1], 0)
 
 
@@ -85,7 +85,7 @@ def test_the_triangle_crosses_zero_at_both_ends_and_goes_on():
     "priors", [{}, {"false_positive": 0}, {"false_negative": 0}, {"weights": [1, 0, 0]}]
 )
 def test_the_packed_likelihood_is_each_subjects_sum_of_densities(priors):
-    data, problem, cohort = pose(priors=priors)
+    data, problem, cohort = encode(priors=priors)
     model = problem.beliefs.model
 
     @jax.jit
@@ -108,7 +108,7 @@ def test_the_packed_likelihood_is_each_subjects_sum_of_densities(priors):
 
 @pytest.mark.usefixtures("float64")
 def test_the_weights_have_the_dirichlet_density():
-    _, problem, cohort = pose(priors={"weights": "Dirichlet([9, 2, 4])"})
+    _, problem, cohort = encode(priors={"weights": "Dirichlet([9, 2, 4])"})
     weights = np.random.default_rng(1).dirichlet([5, 2, 2], 6)
     share = weights[:, 2] / (1 - weights[:, 1])
     linked = np.stack([0 * share, logit(weights[:, 1]), logit(share), 0 * share], axis=1)
@@ -127,7 +127,7 @@ def test_prior_quantiles_match_closed_forms():
         "peak_sd": "flat",
         "sigma2": "InverseGamma(3, 2)",
     }
-    _, problem, _ = pose(priors=priors)
+    _, problem, _ = encode(priors=priors)
     ours = prior_quantiles(problem.beliefs, problem.series[0].scales)
     shares = np.array([0.05, 0.5, 0.95])
     expected = {

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mismeasure as mm
+from mismeasure.engine.batching import take
 from mismeasure.tables.table import Table
 from mismeasure.trajectories.fitting import KineticsAnalysis
 
@@ -23,13 +24,13 @@ CALL = {"value": "load", "time": "day", "subject": "id", "lod": 0.5, "scale": "r
 DATES = pd.Timestamp("2021-03-01") + pd.to_timedelta(CLEAN["day"], unit="D")
 
 
-def pose(data=CLEAN, by=None, **changes):
+def encode(data=CLEAN, by=None, **changes):
     analysis = KineticsAnalysis.of(**CALL | changes)
-    return analysis.pose(Table(data, analysis.columns, by))
+    return analysis.encode(Table(data, analysis.columns, by))
 
 
 def notes(data, **changes):
-    return " ".join(KineticsAnalysis.of(**CALL | changes).notes(pose(data, **changes)))
+    return " ".join(KineticsAnalysis.of(**CALL | changes).notes(encode(data, **changes)))
 
 
 def assert_same(problem, other):
@@ -52,7 +53,7 @@ def with_cell(cell, column="load", row=4, data=CLEAN):
 )
 def test_non_detects_in_any_letter_case(word, capitals, padding):
     cell = "".join(c.upper() if up else c.lower() for c, up in zip(word, capitals, strict=False))
-    series = pose(with_cell(padding + cell + padding, row=2)).series[0]
+    series = encode(with_cell(padding + cell + padding, row=2)).series[0]
     assert series.detected.tolist()[:5] == [False, True, False, True, False]
     assert not series.limit.any()
 
@@ -60,7 +61,7 @@ def test_non_detects_in_any_letter_case(word, capitals, padding):
 @given(st.text("abdeln<>+-.,0 ", min_size=1, max_size=6))
 def test_any_cell_is_read_or_refused_by_row(cell):
     try:
-        series = pose(with_cell(cell)).series[0]
+        series = encode(with_cell(cell)).series[0]
     except mm.InputError as refusal:
         assert "row 4" in str(refusal)  # noqa: PT017
     else:
@@ -70,7 +71,7 @@ def test_any_cell_is_read_or_refused_by_row(cell):
 
 @pytest.mark.parametrize("cell", [None, "", " ", "NA", "."])
 def test_an_empty_cell_is_dropped_and_counted_and_is_no_non_detect(cell):
-    assert_same(pose(with_cell(cell)), pose(CLEAN.drop(index=4)))
+    assert_same(encode(with_cell(cell)), encode(CLEAN.drop(index=4)))
     assert "Dropped 1 of 12 rows with no result in load" in notes(with_cell(cell))
 
 
@@ -88,42 +89,89 @@ def test_an_empty_cell_is_dropped_and_counted_and_is_no_non_detect(cell):
 )
 def test_bad_cells_are_refused_by_row_with_the_remedy(cell, changes, message):
     with pytest.raises(mm.InputError, match=message):
-        pose(with_cell(cell), **changes)
+        encode(with_cell(cell), **changes)
 
 
 def test_the_three_scales_describe_the_same_heights():
     logs = np.log10(CLEAN["load"] / 0.5)
-    assert_same(pose(), pose(CLEAN.assign(load=logs - 2), scale="log", lod=-2))
+    assert_same(encode(), encode(CLEAN.assign(load=logs - 2), scale="log", lod=-2))
     cycles = CLEAN.assign(load=40 - logs)
     for cell in (40, 45, ">40", "Undetermined"):
-        assert_same(pose(), pose(with_cell(cell, data=cycles), scale="ct", lod=40))
-    assert_same(pose(), pose(with_cell(0)))
+        assert_same(encode(), encode(with_cell(cell, data=cycles), scale="ct", lod=40))
+    assert_same(encode(), encode(with_cell(0)))
 
 
 def test_a_limit_in_single_precision_is_still_the_limit():
     data = CLEAN.assign(load=(CLEAN["load"] / 5).astype("float32"))
-    assert pose(data, lod=0.1).series[0].detected.tolist() == (CLEAN["load"] > 0.5).tolist()
+    assert encode(data, lod=0.1).series[0].detected.tolist() == (CLEAN["load"] > 0.5).tolist()
 
 
-def test_a_limit_that_misses_the_non_detects_is_pointed_out():
-    assert "many share the weakest load" in notes(CLEAN, lod=0.49)
+def on_scale(scale, subjects=16):
+    """A cohort's readings, and a limit that single precision cannot hold."""
+    with jax.enable_x64(True):
+        tests = mm.simulate_kinetics(jax.random.key(0), subjects=subjects, times=np.arange(-8, 17))
+    height, lod = np.array(tests["value"]), {"raw": 0.3, "log": 0.3, "ct": 38.1}[scale]
+    load = {"raw": lod * 10**height, "log": lod + height, "ct": lod - height}[scale]
+    data = pd.DataFrame({"id": tests["subject"], "day": tests["time"], "load": load})
+    return data, {"scale": scale, "lod": lod}, height > 0
+
+
+@pytest.mark.parametrize("scale", ["raw", "log", "ct"])
+@pytest.mark.parametrize("single", [["load"], ["limit"], ["load", "limit"]])
+def test_single_precision_on_each_scale_and_in_a_column_of_limits(scale, single):
+    data, call, detected = on_scale(scale)
+    data = data.assign(limit=call["lod"]).astype(dict.fromkeys(single, "float32"))
+    for lod in ("limit", call["lod"], np.float32(call["lod"])):
+        assert encode(data, scale=scale, lod=lod).series[0].detected.tolist() == detected.tolist()
+
+
+@pytest.mark.parametrize("scale", ["raw", "log", "ct"])
+@pytest.mark.parametrize("subjects", [1, 3, 40])
+def test_non_detects_left_blank_are_refused(scale, subjects):
+    data, call, detected = on_scale(scale, subjects)
+    with pytest.raises(mm.InputError, match=r"stop short at the limit.*write ND.*drop the rows"):
+        mm.kinetics(data.assign(load=data["load"].where(detected)), **CALL | call)
+    assert len(encode(data[detected], **call).series[0].rows) == detected.sum()
+
+
+@pytest.mark.parametrize("subjects", [1, 3, 40])
+def test_missed_tests_are_not_taken_for_non_detects(subjects):
+    data, call, detected = on_scale("ct", subjects)
+    missed = (data.index % 5 == 0) | (data["day"] > 13)
+    gaps = data.assign(load=data["load"].mask(missed))
+    assert_same(encode(gaps, **call), encode(data[~missed], **call))
+    strong = gaps[detected | missed]  # and no non-detects, under a limit that is far away
+    assert_same(*(encode(each, scale="ct", lod=50) for each in (strong, strong.dropna())))
+
+
+@pytest.mark.parametrize(("scale", "lod"), [("raw", 0.1), ("log", 0), ("ct", 45)])
+def test_a_floor_short_of_the_limit_is_refused(scale, lod):
+    with pytest.raises(mm.InputError, match=r"share its weakest.*give it as lod"):
+        mm.kinetics(on_scale(scale)[0], **CALL | {"scale": scale, "lod": lod})
+
+
+def test_a_limit_that_misses_the_non_detects_is_refused_in_its_own_group():
+    data = pd.concat([CLEAN.assign(g=0, limit=0.5), CLEAN.assign(g=1, limit=0.49)])
+    [(group, fault)] = encode(data, by="g", lod="limit").table.faults.items()
+    assert group == 1
+    assert "4 readings of load share its weakest" in fault
     assert not notes(CLEAN)
 
 
 def test_limits_by_row_and_the_baseline():
     limits = CLEAN.assign(limit=np.where(CLEAN.index == 4, 5, 0.5))
-    assert_same(pose(with_cell("<5")), pose(limits, lod="limit"))
-    series = pose(limits, lod="limit", baseline=0.05).series[0]
+    assert_same(encode(with_cell("<5")), encode(limits, lod="limit"))
+    series = encode(limits, lod="limit", baseline=0.05).series[0]
     np.testing.assert_allclose(series.limit, np.log10(limits["limit"] / 0.05))
     assert series.height[2] == pytest.approx(np.log10(9000 / 0.05))
     with pytest.raises(mm.InputError, match="row 4, limit is empty"):
-        pose(with_cell(None, "limit", data=limits), lod="limit")
+        encode(with_cell(None, "limit", data=limits), lod="limit")
 
 
 def test_a_marked_cell_with_a_decimal_comma(tmp_path):
     text = CLEAN.to_csv(index=False, sep=";", decimal=",").replace(";0,5;", ";<0,5;")
     (tmp_path / "a.csv").write_text(text, encoding="utf-8")
-    assert_same(pose(tmp_path / "a.csv"), pose())
+    assert_same(encode(tmp_path / "a.csv"), encode())
 
 
 @pytest.mark.parametrize(
@@ -138,7 +186,7 @@ def test_a_marked_cell_with_a_decimal_comma(tmp_path):
     ],
 )
 def test_dates_count_in_days(day):
-    assert_same(pose(CLEAN.assign(day=day), centre=False), pose(centre=False))
+    assert_same(encode(CLEAN.assign(day=day), centre=False), encode(centre=False))
 
 
 @pytest.mark.parametrize(
@@ -155,32 +203,48 @@ def test_dates_count_in_days(day):
 )
 def test_doubtful_times_are_refused_with_the_cause(day, message):
     with pytest.raises(mm.InputError, match=message):
-        pose(CLEAN.assign(day=day))
+        encode(CLEAN.assign(day=day))
 
 
 def test_the_order_of_rows_does_not_matter():
-    assert_same(pose(CLEAN.sample(frac=1, random_state=1)), pose())
+    assert_same(encode(CLEAN.sample(frac=1, random_state=1)), encode())
 
 
 def test_centring_counts_from_the_highest_reading():
-    assert pose().series[0].origins.tolist() == [3, 4, 1]
-    assert pose(centre=False).series[0].time.tolist() == CLEAN["day"].tolist()
+    assert encode().series[0].origins.tolist() == [3, 4, 1]
+    assert encode(centre=False).series[0].time.tolist() == CLEAN["day"].tolist()
 
 
 def test_default_priors_follow_the_units():
     data = CLEAN.assign(load=np.log10(CLEAN["load"] / 0.5))
     other = data.assign(load=3 * data["load"], day=24 * data["day"])
-    problems = [pose(each, scale="log", lod=0) for each in (data, other)]
+    problems = [encode(each, scale="log", lod=0) for each in (data, other)]
     first, second = (each.beliefs.choices(each.series[0].scales) for each in problems)
     for name, factor in {"peak": 3, "sigma": 3, "rise": 24, "fall": 24}.items():
         assert second[name].prior.loc - first[name].prior.loc == pytest.approx(np.log(factor))
-    for name, factor in {"peak_time": 24, "rise_sd": 1}.items():
-        assert second[name].prior.scale / first[name].prior.scale == pytest.approx(factor)
+    assert second["rise_sd"].prior.scale == first["rise_sd"].prior.scale
+    days, hours = (each.batches()[0][1].timing for each in problems)
+    np.testing.assert_allclose(np.hstack(hours), 24 * np.hstack(days))
+
+
+def test_the_default_peak_times_take_no_notice_of_where_a_clock_starts():
+    moved = CLEAN.assign(day=CLEAN["day"] + CLEAN["id"].map({"007": 100, "7": -3.5, "é": 0}))
+    cases = encode(), encode(centre=False), encode(moved, centre=False)
+    for each in cases:
+        cohort = take(each.batches()[0][1], 0)
+        np.testing.assert_allclose((cohort.guess[3] - cohort.timing.first)[:3], [3, 2, 0])
+        np.testing.assert_allclose(cohort.timing.centre, [2, 0])
+
+
+def test_only_the_default_peak_times_depart_from_the_first_format():
+    assert "new folder" in KineticsAnalysis.of(**CALL, as_written=True).departure(1)
+    assert KineticsAnalysis.of(**CALL).departure(2) is None
+    assert KineticsAnalysis.of(**CALL, priors={"peak_time": "Normal(0, 2)"}).departure(1) is None
 
 
 def test_a_subject_with_no_positive_reading_is_never_passed_over_in_silence():
     data = pd.concat([CLEAN, pd.DataFrame({"id": "z", "day": [1, 2], "load": 0.5})])
-    assert_same(pose(data), pose())
+    assert_same(encode(data), encode())
     assert "Dropped 1 subject (z) with no positive reading" in notes(data)
     assert "Kept 1 subject (z) with no positive reading" in notes(data, centre=False)
 
@@ -188,20 +252,20 @@ def test_a_subject_with_no_positive_reading_is_never_passed_over_in_silence():
 def test_one_long_series_does_not_pad_the_others():
     subject = np.append(np.repeat(np.arange(1000), 4), np.full(4000, 1000))
     data = {"id": subject, "day": np.arange(8000.0), "load": np.tile([9, 3, 0, 0.0], 2000)}
-    [(_, cohort)] = pose(data).batches()
+    [(_, cohort)] = encode(data).batches()
     assert cohort.detected.time.size + cohort.undetected.time.size < 2 * len(subject)
 
 
 def test_a_covariate_given_once_holds_for_the_subject():
     once = CLEAN.assign(jab=CLEAN["jab"].mask(CLEAN["id"].duplicated()))
-    assert_same(pose(once, covariates="~ jab"), pose(covariates="~ jab"))
+    assert_same(encode(once, covariates="~ jab"), encode(covariates="~ jab"))
     with pytest.raises(mm.InputError, match="row 4, jab differs"):
-        pose(with_cell("no", "jab"), covariates="~ jab")
+        encode(with_cell("no", "jab"), covariates="~ jab")
 
 
 def test_a_fault_in_one_group_leaves_the_others_usable():
     groups = [CLEAN.assign(g=0), CLEAN.assign(g=1, load=0.5), with_cell(-1).assign(g=2)]
-    problem = pose(pd.concat(groups, ignore_index=True), by="g")
+    problem = encode(pd.concat(groups, ignore_index=True), by="g")
     assert list(problem.series) == [0]
     assert "No reading of load is above the limit" in problem.table.faults[1]
     assert "cannot be negative" in problem.table.faults[2]
@@ -217,6 +281,7 @@ def test_a_fault_in_one_group_leaves_the_others_usable():
         ({"baseline": 1e6}, "beyond the baseline"),
         ({"value": "lode"}, "Did you mean 'load'"),
         ({"centre": "no"}, "True or False"),
+        ({"as_written": "yes"}, "True or False"),
         ({"sampler": "rwm"}, "auto, gibbs, nuts"),
         ({"covariates": "~ jab", "subject": None}, "needs `subject`"),
         ({"covariates": "~ 0 + jab"}, "intercept"),
@@ -233,10 +298,10 @@ def test_a_fault_in_one_group_leaves_the_others_usable():
 )
 def test_bad_arguments_are_refused(changes, message):
     with pytest.raises(mm.InputError, match=message):
-        pose(**changes)
+        encode(**changes)
 
 
 def test_labels_that_differ_only_in_case_are_refused():
-    assert len(pose(CLEAN).labels) == 3
+    assert len(encode(CLEAN).labels) == 3
     with pytest.raises(mm.InputError, match=r"'É' in row 10.*'é' only in case"):
-        pose(with_cell("É", "id", row=10))
+        encode(with_cell("É", "id", row=10))

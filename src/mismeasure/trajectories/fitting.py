@@ -68,12 +68,13 @@ class KineticsAnalysis(Analysis):
         draws: int | None = None,
         warmup: int | None = None,
         chains: int | None = None,
+        as_written: bool = False,
         alone: bool = False,
     ) -> "KineticsAnalysis":
         for name, column in {"value": value, "time": time, "subject": subject}.items():
             if not isinstance(column, str) and (name != "subject" or column is not None):
                 raise InputError(f"{name}={column!r} must be the name of a column.")
-        for name, flag in {"centre": centre, "censor": censor}.items():
+        for name, flag in {"centre": centre, "censor": censor, "as_written": as_written}.items():
             if not isinstance(flag, bool | np.bool_):
                 raise InputError(f"{name}={flag!r} must be True or False.")
         if sampler in ("rwm", "independence"):
@@ -112,11 +113,19 @@ class KineticsAnalysis(Analysis):
         self, data: Replicates, replicates: range, seed: str, keep_draws: bool = False
     ) -> Estimates:
         with ONE_AT_A_TIME:
-            problem = self.pose(replicates_table(data, replicates, self.columns))
+            problem = self.encode(replicates_table(data, replicates, self.columns))
         run = dataclasses.replace(self.run, keep_draws=keep_draws)
         return dataclasses.replace(self, run=run).solve(problem, seed)[0]
 
-    def pose(self, table: Table) -> KineticsProblem:
+    def departure(self, format_version: int) -> str | None:
+        if format_version > 1 or "peak_time" in self.priors:
+            return None
+        return (
+            "Its stored fits centred the prior on peak_time on the highest readings, which "
+            "lengthens the rise, and the default no longer does. Run the study in a new folder."
+        )
+
+    def encode(self, table: Table) -> KineticsProblem:
         return build_problem(self.description, table, self.priors)
 
     def notes(self, problem: KineticsProblem) -> list[str]:
@@ -169,6 +178,7 @@ def kinetics(
     warmup: int | None = None,
     chains: int | None = None,
     seed: int = 0,
+    as_written: bool = False,
 ) -> KineticsFit:
     """Fit serial test results that rise and fall, vanish below a limit, and are sometimes false.
 
@@ -183,7 +193,8 @@ def kinetics(
         covariates: Such as `"~ vaccinated"`. They shift log peak, log rise and log fall.
         baseline: The level from which peak, rise and fall are measured, in the units of `value`.
             By default it is the limit, or the most sensitive limit if they differ.
-        centre: Count each subject's time from their highest reading.
+        centre: Count each subject's time from their highest reading, in the results and in any
+            prior that you give `peak_time`. A subject with no positive reading is then dropped.
         censor: False takes each non-detect for a reading equal to the limit, and every result
             for true. That is biased, and is there to be compared with.
         priors: By parameter, or `weights` or `peak_time`: a NumPyro distribution, its text,
@@ -196,6 +207,7 @@ def kinetics(
         warmup: Iterations per chain to discard first.
         chains: Four by default.
         seed: The same seed gives the same result.
+        as_written: Changes nothing, since a model of trajectories is never widened.
 
     Raises:
         InputError: If the data or an argument cannot be used.
@@ -216,10 +228,11 @@ def kinetics(
         draws=draws,
         warmup=warmup,
         chains=chains,
+        as_written=as_written,
         alone=True,
     )
     seed = settings.checked_seed(seed)
-    problem = analysis.pose(Table(data, analysis.columns))
+    problem = analysis.encode(Table(data, analysis.columns))
     notes = analysis.notes(problem)
     warn_of(notes)
     found, (posterior, keep_every) = analysis.solve(problem, seed)
@@ -239,7 +252,7 @@ def kinetics_many(data: Any, *, by: str, seed: int = 0, **arguments: Any) -> pd.
         raise InputError(f"by={by!r} must name a column, and not one that the result also has.")
     seed = settings.checked_seed(seed)
     table = Table(data, analysis.columns, by)
-    problem = analysis.pose(table)
+    problem = analysis.encode(table)
     warn_of(analysis.notes(problem))
     outcome, _ = analysis.solve(problem, seed)
     warn_of_failures(outcome.status)

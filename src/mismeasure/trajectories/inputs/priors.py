@@ -42,7 +42,7 @@ class _Default(NamedTuple):
     arguments: tuple[float, ...]
 
 
-def _defaults(scales: Scales, centre: bool, columns: Sequence[str]) -> dict[str, _Default]:
+def _defaults(scales: Scales, columns: Sequence[str]) -> dict[str, _Default]:
     """Weak priors that follow the units of time and value. The weights' come from `weights`."""
 
     def within_a_factor(guess: float, sd: float) -> _Default:
@@ -56,13 +56,13 @@ def _defaults(scales: Scales, centre: bool, columns: Sequence[str]) -> dict[str,
             slope = _Default("identity", 0.0, 0.5 / change, distributions.Normal, (0.0, 1 / change))
             defaults[f"{trait}[{column}]"] = slope
     defaults |= dict.fromkeys(SPREADS, _Default("log", 0.3, 1.0, distributions.HalfNormal, (0.5,)))
-    height, spread = scales.height, scales.peak_time_spread
+    height, (first, last) = scales.height, scales.window
     # Sparse series can be fitted exactly, so a prior with mass near σ = 0 would trap the chains.
     defaults["sigma"] = within_a_factor(height / 5, 0.75)
     defaults |= dict.fromkeys(FALSE, _Default("logit", 0.02, 1.0, None, ()))
     defaults["false_positive_mean"] = within_a_factor(height / 3, 0.75)
-    # Heavy tails let the peak lie far from a highest reading that is false.
-    timing = (3.0, 0.0, scales.duration / 5) if centre else (3.0, scales.peak_time, spread)
+    # For one subject. It is nearly flat over the tests, and takes no notice of their results.
+    timing = 3.0, (first + last) / 2, (last - first + scales.duration) / 2
     defaults["peak_time"] = _Default(
         "identity", scales.peak_time, scales.duration / 5, distributions.StudentT, timing
     )
@@ -82,7 +82,6 @@ class Beliefs:
 
     model: Kinetics
     columns: list[str]  # of the design, after the intercept
-    centre: bool
     chosen: dict[str, Choice]
     weights: np.ndarray  # the Dirichlet's concentrations
 
@@ -104,15 +103,21 @@ class Beliefs:
         blocks = self.blocks if self.model.lone else self.blocks[:-1]
         return [name for block in blocks for name in block if name not in self.fixed]
 
+    @property
+    def learns_timing(self) -> bool:
+        """Whether peak times follow `PeakTimes`, the default for a cohort."""
+        return not self.model.lone and "peak_time" not in self.chosen
+
     def choices(self, scales: Scales) -> dict[str, Choice]:
         """Every parameter's prior, for data of these scales."""
+        chosen = self.chosen | ({"peak_time": Choice(None)} if self.learns_timing else {})
         return {
-            name: self.chosen.get(name) or Choice(_distribution(default.family, *default.arguments))
-            for name, default in _defaults(scales, self.centre, self.columns).items()
+            name: chosen.get(name) or Choice(_distribution(default.family, *default.arguments))
+            for name, default in _defaults(scales, self.columns).items()
         }
 
     def priors(self, scales: Scales) -> Priors:
-        defaults, choices = _defaults(scales, self.centre, self.columns), self.choices(scales)
+        defaults, choices = _defaults(scales, self.columns), self.choices(scales)
         return Priors(
             *(
                 _vector([defaults[name] for name in block], [choices[name] for name in block])
@@ -152,7 +157,7 @@ def _vector(defaults: list[_Default], choices: list[Choice]) -> VectorPrior:
 
 
 def read_beliefs(
-    given: Mapping[str, Any], columns: list[str], *, one_subject: bool, centre: bool, censor: bool
+    given: Mapping[str, Any], columns: list[str], *, one_subject: bool, censor: bool
 ) -> Beliefs:
     slopes = [f"{trait}[{column}]" for trait in TRAITS for column in columns]
     groups = {"coefficients": slopes, "variances": ["sigma", *SPREADS], "sigma2": ["sigma"]}
@@ -186,7 +191,7 @@ def read_beliefs(
         share=share,
         censored=censor,
     )
-    beliefs = Beliefs(model, columns, centre, chosen, weights)
+    beliefs = Beliefs(model, columns, chosen, weights)
     if not beliefs.parameters:
         raise InputError("`priors` fixes every parameter, so there is nothing to estimate.")
     return beliefs

@@ -14,7 +14,12 @@ from mismeasure.tables.table import Table
 from mismeasure.trajectories.inputs.priors import Beliefs, read_beliefs
 from mismeasure.trajectories.inputs.series import Series, highest, is_indicator
 from mismeasure.trajectories.inputs.times import Times, read_times
-from mismeasure.trajectories.inputs.values import Results, Scale, read_results
+from mismeasure.trajectories.inputs.values import (
+    Results,
+    Scale,
+    read_results,
+    refuse_disguised_non_detects,
+)
 from mismeasure.trajectories.model.kinetics import TRAITS, Cohort
 
 MOST_COLUMNS = 30
@@ -85,7 +90,14 @@ class KineticsProblem:
         sizes = tuple(np.max([series.sizes for series in members], axis=0))
         if self.beliefs.model.lone:
             sizes = (1, *sizes[1:])
-        cohorts = [each.cohort(self.beliefs.priors(each.scales), sizes) for each in members]
+        cohorts = [
+            each.cohort(
+                self.beliefs.priors(each.scales),
+                sizes,
+                self.beliefs.learns_timing,
+            )
+            for each in members
+        ]
         return jax.tree.map(lambda *leaves: np.stack(leaves), *cohorts)
 
 
@@ -94,6 +106,8 @@ def build_problem(asked: Description, table: Table, priors: Mapping[str, Any]) -
     times = read_times(table, asked.time)
     codes, labels = _read_subjects(table, asked.subject)
     units = pd.factorize(table.group * (len(labels) + 1) + codes, sort=True)[0]
+    tested = np.where(codes >= 0, times.values, np.nan)
+    refuse_disguised_non_detects(table, asked.value, results, tested, units)
     frame = _subjects_covariates(table, asked.covariates, units, codes >= 0)
 
     gaps = {
@@ -123,7 +137,6 @@ def build_problem(asked: Description, table: Table, priors: Mapping[str, Any]) -
         priors,
         encoder.names[1:] if encoder else [],
         one_subject=all(len(np.unique(codes[own])) <= 1 for own in by_group),
-        centre=asked.centre,
         censor=asked.censor,
     )
     series = {}

@@ -9,6 +9,7 @@ import numpy as np
 from mismeasure.engine.batching import padded_length
 from mismeasure.trajectories.model.kinetics import TILE, Cohort, Tiles
 from mismeasure.trajectories.model.priors import Priors
+from mismeasure.trajectories.model.timing import PeakTimes
 
 
 class Scales(NamedTuple):
@@ -17,7 +18,7 @@ class Scales(NamedTuple):
     height: float  # of a subject's highest reading
     duration: float  # of a run of positive tests
     peak_time: float
-    peak_time_spread: float
+    window: tuple[float, float]  # the first and last times
     columns: np.ndarray  # a sizeable change in each covariate
 
 
@@ -52,16 +53,16 @@ class Series:
 
     @functools.cached_property
     def scales(self) -> Scales:
-        seen = self.summits[self.positives > 0]
+        seen, window = self.summits[self.positives > 0], (self.time.min(), self.time.max())
         if not len(seen):  # nothing shows a peak, so the priors must have been given
-            return Scales(1.0, 1.0, 0.0, 1.0, np.ones(len(self.design)))
+            return Scales(1.0, 1.0, 0.0, window, np.ones(len(self.design)))
         excess = self.height[seen] - np.minimum(self.limit[seen], 0)
         duration, when = self._duration(), np.median(self.time[seen])
         return Scales(
             float(np.median(excess)),
             duration,
             float(when),
-            max(duration / 5, 1.5 * np.median(np.abs(self.time[seen] - when))),
+            window,
             np.where(is_indicator(self.design), 1.0, 2 * self.design.std(axis=1)),
         )
 
@@ -78,6 +79,14 @@ class Series:
             np.interp(first + share * last, np.arange(len(times)), times) for share in (0.25, 0.75)
         )
         return float(gap + 2 * np.median(high - low) if len(first) else 2 * gap)
+
+    def _timing(self) -> PeakTimes:
+        """One component is sought around the usual delay, and one around the first test."""
+        first = self.time[np.diff(self.subject, prepend=-1) > 0]
+        delays = (self.time[self.summits] - first)[self.positives > 0]
+        usual, least = np.median(delays), self.scales.duration / 5
+        spread = 1.25 * np.mean(np.abs(delays - usual))  # near the SD, but swayed less by outliers
+        return PeakTimes(first, np.array([usual, 0]), np.array([max(spread, least), least]))
 
     def _tile_counts(self, chosen: np.ndarray) -> np.ndarray:
         return -(-np.bincount(self.subject[chosen], minlength=len(self.codes)) // TILE)
@@ -102,16 +111,18 @@ class Series:
         columns = chosen, self.time, self.limit, self.height - self.limit
         return Tiles(laid_out(self.subject.astype(np.int32))[0], *map(laid_out, columns)), first  # type: ignore[arg-type]
 
-    def cohort(self, priors: Priors, sizes: tuple[int, ...]) -> Cohort:
+    def cohort(self, priors: Priors, sizes: tuple[int, ...], learnt: bool) -> Cohort:
         detected, first = self._tiles(self.detected, sizes[1])
         undetected, _ = self._tiles(~self.detected, sizes[2])
         seen, scales = self.positives > 0, self.scales
+        timing = self._timing() if learnt else None
+        usual = scales.peak_time if timing is None else timing.first + timing.centre[0]
         heights = np.where(seen, self.height[self.summits], 0)
         guess = np.broadcast_arrays(
             np.log(np.maximum(heights, scales.height / 3)),
             np.log(scales.duration / 2),
             np.log(scales.duration / 2),
-            np.where(seen, self.time[self.summits], scales.peak_time),
+            np.where(seen, self.time[self.summits], usual),
         )
 
         def padded(values: np.ndarray) -> np.ndarray:
@@ -119,7 +130,8 @@ class Series:
             return np.concatenate([values, padding], axis=-1)
 
         by_subject = np.ones_like(seen), self.design, np.array(guess), first, self.positives
-        return Cohort(detected, undetected, *map(padded, by_subject), priors)  # type: ignore[arg-type, call-arg]
+        timing = timing and timing._replace(first=padded(timing.first))
+        return Cohort(detected, undetected, *map(padded, by_subject), priors, timing)  # type: ignore[arg-type, call-arg]
 
 
 def highest(scores: np.ndarray, subject: np.ndarray) -> np.ndarray:

@@ -5,13 +5,16 @@ import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from mismeasure.errors import InputError
 from mismeasure.tables.cells import NON_DETECT
+from mismeasure.tables.limits import at_or_below, blank_non_detects, refuse_hidden_non_detects
 from mismeasure.tables.table import Table
 
 SCALES = ("raw", "log", "ct")
 _BEYOND_LAST_CYCLE = r"^(>\s*=?|≥)(?=\s*\d)"
+_LOGGED_ROUND_OFF = 2e-7  # single precision errs by a share of a value, and so of its log by a sum
 _REMEDY = (
     "Write a number; or <LOD, ND, Undetermined or negative for a non-detect; or leave the cell "
     "empty if the test is missing."
@@ -97,9 +100,29 @@ def read_results(table: Table, name: str, lod: float | str, scale: Scale) -> Res
         )
         stated = scale.level(limits)
     limit = np.where(marked, np.fmax(level, stated), stated)
-    # A limit that was stored in single precision is still the limit.
-    hidden = marked | (level <= limit + 2e-7 * (1 + np.abs(limit)))
+    hidden = marked | at_or_below(level, limit + _LOGGED_ROUND_OFF)
     return Results(np.where(hidden, limit, level), limit, stated)
+
+
+def refuse_disguised_non_detects(
+    table: Table, name: str, results: Results, times: np.ndarray, subjects: np.ndarray
+) -> None:
+    """`subjects` numbers them across all groups, and `times` is NaN on rows that are no test."""
+    blank, excess = np.isnan(results.level) & ~np.isnan(times), results.level - results.limit
+    highest = np.fmax.reduce(results.limit)  # a level of 0 is no natural end, so keep clear of it
+    refuse_hidden_non_detects(table, name, results.level - highest, results.limit - highest, blank)
+    if not blank.any():
+        return
+    # Few readings cannot show a cut. But blanks where curves run into the limit can.
+    read = pd.Series(np.where(blank, np.nan, times)).groupby(subjects)
+    at_an_end = blank & ~((read.transform("min") <= times) & (times <= read.transform("max")))
+    rows = pd.DataFrame({"excess": excess, "blank": blank, "at_an_end": at_an_end})
+    by_group = rows.groupby(table.group)
+    seen = by_group["excess"].agg(["min", "max", "count"])
+    blanks, at_ends = by_group["blank"].sum(), by_group["at_an_end"].sum()
+    reached = (seen["min"] > 0) & (seen["min"] < 3 * (seen["max"] - seen["min"]) / seen["count"])
+    for group in seen.index[reached & (at_ends >= np.maximum(3, 0.75 * blanks))]:
+        table.fail(group, blank_non_detects(name, blanks[group]))
 
 
 def _read_cells(table: Table, name: str, scale: Scale) -> tuple[np.ndarray, np.ndarray]:

@@ -19,6 +19,7 @@ from mismeasure.engine.mode import Mode
 from mismeasure.trajectories.model.kinetics import Cohort, Kinetics
 from mismeasure.trajectories.model.moves import Blocks, Chain, Moves, StandIns, movable
 from mismeasure.trajectories.model.proposals import Guide, moments, uniforms
+from mismeasure.trajectories.model.timing import COMPONENTS
 
 TURNS = 3
 GAIN = 0.15
@@ -64,11 +65,12 @@ def start(
 def _iterate(moves: Moves, chain: Chain, key: Array) -> Chain:
     columns, subjects = moves.data.design.shape
     shapes = [(5, subjects), (7, subjects), (columns + 1, 3), (3, 2, 3), (columns + 3,), (5,)]
+    shapes.append((0 if moves.data.timing is None else 4 * COMPONENTS + subjects,))
     sizes = [math.prod(shape) for shape in shapes]
 
     def take_turn(chain: Chain, inputs: tuple[Array, Array]) -> tuple[Chain, None]:
         turn, uniform = inputs
-        redraws, shifts, coefficients, spreads, carrying, assay = map(
+        redraws, shifts, coefficients, spreads, carrying, assay, hyper = map(
             jnp.reshape, jnp.split(uniform, np.cumsum(sizes)[:-1]), shapes
         )
         chain = moves.redraw_subjects(chain, redraws)
@@ -77,6 +79,7 @@ def _iterate(moves: Moves, chain: Chain, key: Array) -> Chain:
             chain = moves.update_coefficients(chain, coefficients, jnp.where(turn == 1, 0.95, 0))
             chain = moves.update_spreads(chain, spreads)
             chain = moves.carry_subjects(chain, carrying)
+        chain = moves.update_timing(chain, hyper)
         return moves.update_assay(chain, assay, walking=turn == 1), None
 
     inputs = jnp.arange(TURNS), uniforms(key, (TURNS, sum(sizes)))

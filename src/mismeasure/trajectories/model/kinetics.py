@@ -12,6 +12,7 @@ from jax import Array
 from mismeasure.engine.base import Model
 from mismeasure.trajectories.model.density import Assay, detected_parts, triangle, undetected_parts
 from mismeasure.trajectories.model.priors import Priors
+from mismeasure.trajectories.model.timing import COMPONENTS, PeakTimes, log_hyperpriors
 
 TRAITS = ("peak", "rise", "fall")
 TILE = 4  # readings
@@ -40,6 +41,7 @@ class Cohort(NamedTuple):
     first_detected: Array  # (subject,): a place in `detected`, counting down each tile in turn
     count_detected: Array
     priors: Priors
+    timing: PeakTimes | None  # in place of the prior on peak_time, which is then flat
 
 
 class Parameters(NamedTuple):
@@ -49,6 +51,7 @@ class Parameters(NamedTuple):
     spreads: Array  # (trait,)
     assay: Array
     subjects: Array  # (4, subject): log peak, log rise, log fall and peak time
+    timing: Array  # (3, component): the hyperparameters of `PeakTimes`, and empty without it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,11 +119,17 @@ class Kinetics(Model):
 
     def _sizes(self, data: Cohort) -> list[int]:
         free = [int(prior.free.sum()) for prior in data.priors]
-        return [*free[:3], free[3] * len(data.real), sum(self.varies) * len(data.real)]
+        hyper, subjects = 0 if data.timing is None else 3 * COMPONENTS, len(data.real)
+        return [*free[:3], hyper, free[3] * subjects, sum(self.varies) * subjects]
+
+    def timing_log_priors(self, peak_time: Array, hyper: Array, data: Cohort) -> Array:
+        if data.timing is None:
+            return data.priors.peak_time.log_densities(peak_time[:, None])[:, 0]
+        return data.timing.log_densities(peak_time, hyper)
 
     def locate(self, position: Array, data: Cohort) -> tuple[Parameters, Array]:
         """The parameters, and the prior's log-density at `position` up to a constant."""
-        *raws, times, scores = jnp.split(position, np.cumsum(self._sizes(data))[:-1])
+        *raws, hyper, times, scores = jnp.split(position, np.cumsum(self._sizes(data))[:-1])
         linked, density = [], jnp.zeros(())
         for prior, raw in zip(data.priors[:3], raws, strict=True):
             own, log_jacobian = prior.locate(jnp.zeros(len(prior.links)).at[prior.free].set(raw))
@@ -130,13 +139,15 @@ class Kinetics(Model):
         density += data.priors.coefficients.log_densities(coefficients).sum()
         density += data.priors.spreads.log_densities(spreads).sum()
         density += self.assay_log_prior(assay, data)
+        hyper = hyper.reshape(3, -1)
+        density += log_hyperpriors(hyper).sum()
 
         prior, times = data.priors.peak_time, times if times.size else jnp.zeros(len(data.real))
         peak_time, log_jacobian = jax.vmap(prior.locate)(times[:, None], data.guess[3, :, None])
-        own = prior.log_densities(peak_time)[:, 0] + log_jacobian
+        own = self.timing_log_priors(peak_time[:, 0], hyper, data) + log_jacobian
         density += jnp.sum(jnp.where(data.real, own, -0.5 * times**2)) - 0.5 * scores @ scores
 
-        at = Parameters(coefficients.reshape(3, -1), spreads, assay, data.guess)
+        at = Parameters(coefficients.reshape(3, -1), spreads, assay, data.guess, hyper)
         mean, sd = self.population(at, data)
         scores = jnp.zeros_like(mean).at[np.array(self.varies)].set(scores.reshape(-1, len(times)))
         return at._replace(subjects=jnp.vstack([mean + sd * scores, peak_time.T])), density

@@ -22,6 +22,7 @@ from mismeasure.trajectories.model.proposals import (
     logistic_log_density,
     tuned,
 )
+from mismeasure.trajectories.model.timing import log_hyperpriors
 
 Proposal = tuple[Array, Array]  # subjects' parameters, and each one's log Hastings ratio
 
@@ -137,13 +138,22 @@ class Moves:
         log_ratio -= logistic_log_density(noise, chosen)
 
         step = (2 * rest - 1) / (1 - jnp.abs(2 * rest - 1))  # of density ½ / (1 + |step|)²
-        centre, spread = self.stand_ins.peak_time
+        centre, spread = self._likely_peak_time(chain.at)
         afresh, across = free[3] & bits[3], free[3] & bits[4]
         hop = old[3] + across * (self._gaps(uniform[4:]) + 0.3 * spread * step)
         back = jnp.log((1 + jnp.abs(step)) / (1 + jnp.abs(old[3] - centre) / spread))
         traits = jnp.where(chosen, mean + scale * noise, old[:3])
         new = jnp.vstack([traits, jnp.where(afresh, centre + spread * step, hop)])
         return new, log_ratio + jnp.where(afresh, 2 * back, 0)
+
+    def _likely_peak_time(self, at: Parameters) -> tuple[Array, Array]:
+        """A centre and a scale for proposing each subject's afresh."""
+        data = self.data
+        if data.timing is None:
+            return self.stand_ins.peak_time
+        mean, sd = data.timing.moments(at.timing)
+        near_the_readings = data.guess[3], data.priors.peak_time.unit
+        return _choose(data.count_detected > 0, near_the_readings, (mean[0], sd[0]))
 
     def _gaps(self, uniform: Array) -> Array:
         """The time between two of each subject's positive tests, taken at random."""
@@ -160,7 +170,7 @@ class Moves:
 
     def _subject_log_priors(self, subjects: Array, at: Parameters) -> Array:
         priors = self.data.priors
-        timing = priors.peak_time.log_densities(subjects[3, :, None])[:, 0]
+        timing = self.model.timing_log_priors(subjects[3], at.timing, self.data)
         if self.model.lone:
             return timing + priors.coefficients.log_densities(subjects[:3, 0]).sum()
         mean, sd = self.model.population(at, self.data)
@@ -217,6 +227,11 @@ class Moves:
         slopes = guide.covariance[trait] / guide.covariance[trait, trait]
         slopes = jnp.where(guide.free & guide.free[trait], slopes, 0).at[trait].set(1)
         new = new._replace(subjects=old.subjects + slopes * change)
+        log_ratio = -growth.sum()
+        if (timing := self.data.timing) is not None:  # the peak times' means go with them
+            shift = jnp.mean(slopes[3] * change, where=self.data.real) / timing.unit
+            new = new._replace(timing=old.timing.at[0].add(shift))
+            log_ratio += jnp.sum(log_hyperpriors(new.timing) - log_hyperpriors(old.timing))
 
         def log_prior(at: Parameters) -> Array:
             scatter = jnp.sum(np.array(self.model.varies) * at.spreads)
@@ -227,8 +242,9 @@ class Moves:
                 + priors.spreads.log_densities(at.spreads).sum()
             )
 
-        log_ratio = log_prior(new) - log_prior(old) + jnp.sum(self.data.real * jnp.log(new_sd / sd))
-        log_ratio -= growth.sum()
+        log_ratio += (
+            log_prior(new) - log_prior(old) + jnp.sum(self.data.real * jnp.log(new_sd / sd))
+        )
         new = new._replace(subjects=jnp.where(self.data.real, new.subjects, old.subjects))
         chain, moved = self._try_all(chain, new, log_ratio, uniform[-1])
         log_step = tuned(log_step, moved, self.gain * chosen)
@@ -311,3 +327,11 @@ class Moves:
             density = log_density(new)
             current = _choose(accepted(density - current[1], threshold), (new, density), current)
         return chain._replace(at=at._replace(spreads=current[0]))
+
+    def update_timing(self, chain: Chain, uniform: Array) -> Chain:
+        """The distribution of peak times, if it is learnt."""
+        at, timing = chain.at, self.data.timing
+        if timing is None:
+            return chain
+        hyper = timing.update(at.subjects[3], self.data.real, at.timing, uniform)
+        return chain._replace(at=at._replace(timing=hyper))

@@ -9,7 +9,7 @@ import pandas as pd
 from mismeasure.posterior.prior_text import describe_distribution
 from mismeasure.trajectories.inputs.priors import FALSE, SPREADS, Beliefs
 from mismeasure.trajectories.inputs.problem import KineticsProblem
-from mismeasure.trajectories.inputs.series import Scales, Series
+from mismeasure.trajectories.inputs.series import Scales
 from mismeasure.trajectories.inputs.times import as_dates
 
 MOST_NAMED = 8
@@ -47,17 +47,7 @@ def cautions(problem: KineticsProblem) -> list[str]:
             f"Kept {subjects(kept)} with no positive reading, as infections that the tests missed. "
             "If they were never infected, remove them: they pull peak, rise and fall down."
         )
-    if any(map(_piles_up, problem.series.values())):
-        notes.append(
-            f"No test is a non-detect, yet many share the weakest {problem.description.value}. If "
-            "that value stands for a non-detect, give it as lod."
-        )
     return notes
-
-
-def _piles_up(series: Series) -> bool:
-    ties = np.sum(series.height == series.height.min())
-    return bool(series.detected.all() and ties >= max(4, 0.1 * len(series.height)))
 
 
 def remarks(problem: KineticsProblem) -> list[str]:
@@ -107,5 +97,7 @@ def priors(beliefs: Beliefs, scales: Scales) -> pd.Series:
         text = f"fixed at {prior:.6g}" if isinstance(prior, float) else describe_distribution(prior)
         if name in FALSE and key in ("", "weights") and not isinstance(prior, float):
             name, text = "weights", f"Dirichlet([{', '.join(f'{a:g}' for a in beliefs.weights)}])"
+        if name == "peak_time" and beliefs.learns_timing:
+            text = "first test + a mixture of two normals, learnt from the cohort"
         lines[f"{name}²" if squared else name] = text + ("" if key else " (default)")
     return pd.Series(lines, dtype=object, name="prior")
