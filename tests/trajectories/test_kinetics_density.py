@@ -36,8 +36,8 @@ def encode(**arguments):
         value="y", time="t", subject="id", lod="limit", scale="log", baseline=0, centre=False,
         **arguments,
     )  # fmt: skip
-    problem = analysis.encode(Table(data, analysis.columns))
-    return pd.DataFrame(data), problem, take(problem.batches()[0][1], 0)
+    encoded = analysis.encode(Table(data, analysis.columns))
+    return pd.DataFrame(data), encoded, take(encoded.batches()[0][1], 0)
 
 
 @given(
@@ -85,13 +85,13 @@ def test_the_triangle_crosses_zero_at_both_ends_and_goes_on():
     "priors", [{}, {"false_positive": 0}, {"false_negative": 0}, {"weights": [1, 0, 0]}]
 )
 def test_the_packed_likelihood_is_each_subjects_sum_of_densities(priors):
-    data, problem, cohort = encode(priors=priors)
-    model = problem.beliefs.model
+    data, encoded, cohort = encode(priors=priors)
+    model = encoded.spec.model
 
     @jax.jit
     def evaluate(cohort):
         position = jnp.sin(jnp.arange(len(model.start(cohort))))
-        at, _ = model.locate(position, cohort)
+        at, _ = model.constrain(position, cohort)
         packed = model.log_likelihoods(at.subjects, at.assay, cohort)
         gradient = jax.grad(model.log_density)(position, cohort)
         return at.subjects, model.assay(at.assay, cohort), packed, gradient
@@ -108,11 +108,11 @@ def test_the_packed_likelihood_is_each_subjects_sum_of_densities(priors):
 
 @pytest.mark.usefixtures("float64")
 def test_the_weights_have_the_dirichlet_density():
-    _, problem, cohort = encode(priors={"weights": "Dirichlet([9, 2, 4])"})
+    _, encoded, cohort = encode(priors={"weights": "Dirichlet([9, 2, 4])"})
     weights = np.random.default_rng(1).dirichlet([5, 2, 2], 6)
     share = weights[:, 2] / (1 - weights[:, 1])
     linked = np.stack([0 * share, logit(weights[:, 1]), logit(share), 0 * share], axis=1)
-    model = problem.beliefs.model
+    model = encoded.spec.model
     ours = jax.jit(jax.vmap(model.assay_log_prior, (0, None)))(linked, cohort)
     jacobian = weights[:, 1] * (1 - weights[:, 1]) ** 2 * share * (1 - share)
     expected = stats.dirichlet.logpdf(weights.T, [9, 2, 4]) + np.log(jacobian)
@@ -127,8 +127,8 @@ def test_prior_quantiles_match_closed_forms():
         "peak_sd": "flat",
         "sigma2": "InverseGamma(3, 2)",
     }
-    _, problem, _ = encode(priors=priors)
-    ours = prior_quantiles(problem.beliefs, problem.series[0].scales)
+    _, encoded, _ = encode(priors=priors)
+    ours = prior_quantiles(encoded.spec, encoded.series[0].scales)
     shares = np.array([0.05, 0.5, 0.95])
     expected = {
         "peak": stats.norm.ppf(shares, 1000, 0.5),

@@ -33,9 +33,9 @@ def notes(data, **changes):
     return " ".join(KineticsAnalysis.of(**CALL | changes).notes(encode(data, **changes)))
 
 
-def assert_same(problem, other):
+def assert_same(encoded, other):
     """The sampler would be given the same numbers."""
-    first, second = (jax.tree.leaves(each.batches()) for each in (problem, other))
+    first, second = (jax.tree.leaves(each.batches()) for each in (encoded, other))
     for ours, theirs in zip(first, second, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-9)
 
@@ -218,12 +218,12 @@ def test_centring_counts_from_the_highest_reading():
 def test_default_priors_follow_the_units():
     data = CLEAN.assign(load=np.log10(CLEAN["load"] / 0.5))
     other = data.assign(load=3 * data["load"], day=24 * data["day"])
-    problems = [encode(each, scale="log", lod=0) for each in (data, other)]
-    first, second = (each.beliefs.choices(each.series[0].scales) for each in problems)
+    cases = [encode(each, scale="log", lod=0) for each in (data, other)]
+    first, second = (each.spec.choices(each.series[0].scales) for each in cases)
     for name, factor in {"peak": 3, "sigma": 3, "rise": 24, "fall": 24}.items():
         assert second[name].prior.loc - first[name].prior.loc == pytest.approx(np.log(factor))
     assert second["rise_sd"].prior.scale == first["rise_sd"].prior.scale
-    days, hours = (each.batches()[0][1].timing for each in problems)
+    days, hours = (each.batches()[0][1].timing for each in cases)
     np.testing.assert_allclose(np.hstack(hours), 24 * np.hstack(days))
 
 
@@ -265,10 +265,10 @@ def test_a_covariate_given_once_holds_for_the_subject():
 
 def test_a_fault_in_one_group_leaves_the_others_usable():
     groups = [CLEAN.assign(g=0), CLEAN.assign(g=1, load=0.5), with_cell(-1).assign(g=2)]
-    problem = encode(pd.concat(groups, ignore_index=True), by="g")
-    assert list(problem.series) == [0]
-    assert "No reading of load is above the limit" in problem.table.faults[1]
-    assert "cannot be negative" in problem.table.faults[2]
+    encoded = encode(pd.concat(groups, ignore_index=True), by="g")
+    assert list(encoded.series) == [0]
+    assert "No reading of load is above the limit" in encoded.table.faults[1]
+    assert "cannot be negative" in encoded.table.faults[2]
 
 
 @pytest.mark.parametrize(

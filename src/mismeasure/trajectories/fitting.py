@@ -20,12 +20,7 @@ from mismeasure.posterior.analysis import Analysis, Estimates, Replicates
 from mismeasure.posterior.prior_text import as_mapping
 from mismeasure.posterior.tables import warn_of_failures
 from mismeasure.tables.table import Table, replicates_table
-from mismeasure.trajectories.inputs.problem import (
-    Covariates,
-    Description,
-    KineticsProblem,
-    build_problem,
-)
+from mismeasure.trajectories.inputs.encoded import Covariates, Encoded, Options, encode
 from mismeasure.trajectories.inputs.values import SCALES, Scale
 from mismeasure.trajectories.model.blocked import BLOCKED, PATIENT_BLOCKED
 from mismeasure.trajectories.results import describing
@@ -44,8 +39,8 @@ MOST_SUBJECT_DRAWS = 8_000_000  # subjects times draws, in a run that goes to it
 class KineticsAnalysis(Analysis):
     """One way to fit trajectories, checked once and run on any number of tables."""
 
-    description: Description
-    priors: Mapping[str, Any]
+    options: Options
+    priors: Mapping[str, object]
     sampler: str
     run: driver.Run
 
@@ -62,7 +57,7 @@ class KineticsAnalysis(Analysis):
         baseline: float | None = None,
         centre: bool = True,
         censor: bool = True,
-        priors: Mapping[str, Any] | None = None,
+        priors: Mapping[str, object] | None = None,
         sampler: str = "auto",
         ess: int = 1000,
         draws: int | None = None,
@@ -87,7 +82,7 @@ class KineticsAnalysis(Analysis):
                 "it needs `subject` too."
             )
         units = Scale(settings.one_of("scale", scale, SCALES))
-        description = Description(
+        options = Options(
             value=value,
             time=time,
             lod=lod if isinstance(lod, str) else units.checked("lod", lod),
@@ -101,21 +96,19 @@ class KineticsAnalysis(Analysis):
             censor=bool(censor),
         )
         run = settings.make_run(ess, draws, warmup, chains, alone=alone)
-        return cls(
-            description, as_mapping(priors), settings.one_of("sampler", sampler, SAMPLERS), run
-        )
+        return cls(options, as_mapping(priors), settings.one_of("sampler", sampler, SAMPLERS), run)
 
     @property
     def columns(self) -> list[str]:
-        return self.description.columns
+        return self.options.columns
 
     def fit_replicates(
         self, data: Replicates, replicates: range, seed: str, keep_draws: bool = False
     ) -> Estimates:
         with ONE_AT_A_TIME:
-            problem = self.encode(replicates_table(data, replicates, self.columns))
+            encoded = self.encode(replicates_table(data, replicates, self.columns))
         run = dataclasses.replace(self.run, keep_draws=keep_draws)
-        return dataclasses.replace(self, run=run).solve(problem, seed)[0]
+        return dataclasses.replace(self, run=run).solve(encoded, seed)[0]
 
     def departure(self, format_version: int) -> str | None:
         if format_version > 1 or "peak_time" in self.priors:
@@ -125,23 +118,26 @@ class KineticsAnalysis(Analysis):
             "lengthens the rise, and the default no longer does. Run the study in a new folder."
         )
 
-    def encode(self, table: Table) -> KineticsProblem:
-        return build_problem(self.description, table, self.priors)
+    def encode(self, table: Table) -> Encoded:
+        return encode(self.options, table, self.priors)
 
-    def notes(self, problem: KineticsProblem) -> list[str]:
+    def notes(self, encoded: Encoded) -> list[str]:
         """What the user should know was left out, or taken on trust."""
-        return describing.cautions(problem)
+        return describing.data_notes(encoded)
 
-    def solve(self, problem: KineticsProblem, seed: Any) -> tuple[Estimates, Any]:
-        table, parameters = problem.table, problem.beliefs.parameters
+    def solve(
+        self, encoded: Encoded, seed: int | str
+    ) -> tuple[Estimates, tuple[driver.Posterior, int] | None]:
+        """Also the posterior of a fit that is alone, and how its subjects' draws are thinned."""
+        table, parameters = encoded.table, encoded.spec.parameters
         keys = keys_for(seed, table.labels)
         estimates, details = Estimates.blank(len(keys), parameters, STATISTICS, table.faults), None
-        for groups, cohorts in problem.batches():
+        for groups, cohorts in encoded.batches():
             keep_every = self._keep_every(cohorts.real.shape[1]) if self.run.alone else None
-            model = dataclasses.replace(problem.beliefs.model, keep_every=keep_every)
+            model = dataclasses.replace(encoded.spec.model, keep_every=keep_every)
             found = driver.sample(model, cohorts, keys[groups], SAMPLERS[self.sampler], self.run)
             estimates.record(groups, parameters, found.summary, found.status, found.draws)
-            details = take(found, 0), keep_every
+            details = (take(found, 0), keep_every) if keep_every else None
         return estimates, details
 
     def _keep_every(self, subjects: int) -> int:
@@ -160,7 +156,7 @@ class KineticsAnalysis(Analysis):
 
 
 def kinetics(
-    data: Any,
+    data: object,
     *,
     value: str,
     time: str,
@@ -171,7 +167,7 @@ def kinetics(
     baseline: float | None = None,
     centre: bool = True,
     censor: bool = True,
-    priors: Mapping[str, Any] | None = None,
+    priors: Mapping[str, object] | None = None,
     sampler: str = "auto",
     ess: int = 1000,
     draws: int | None = None,
@@ -232,16 +228,17 @@ def kinetics(
         alone=True,
     )
     seed = settings.checked_seed(seed)
-    problem = analysis.encode(Table(data, analysis.columns))
-    notes = analysis.notes(problem)
+    encoded = analysis.encode(Table(data, analysis.columns))
+    notes = analysis.notes(encoded)
     warn_of(notes)
-    found, (posterior, keep_every) = analysis.solve(problem, seed)
-    result = KineticsFit(problem, found.frame(0), found.status[0], posterior, keep_every, notes)
+    found, details = analysis.solve(encoded, seed)
+    assert details
+    result = KineticsFit(encoded, found.frame(0), found.status[0], *details, notes)
     result.warn_unless_converged()
     return result
 
 
-def kinetics_many(data: Any, *, by: str, seed: int = 0, **arguments: Any) -> pd.DataFrame:
+def kinetics_many(data: object, *, by: str, seed: int = 0, **arguments: Any) -> pd.DataFrame:
     """Fit every group of column `by` in one batched computation. The arguments are `kinetics`'s.
 
     Returns the summaries stacked, with `by`, `parameter` and `status` added. A group that cannot
@@ -252,8 +249,8 @@ def kinetics_many(data: Any, *, by: str, seed: int = 0, **arguments: Any) -> pd.
         raise InputError(f"by={by!r} must name a column, and not one that the result also has.")
     seed = settings.checked_seed(seed)
     table = Table(data, analysis.columns, by)
-    problem = analysis.encode(table)
-    warn_of(analysis.notes(problem))
-    outcome, _ = analysis.solve(problem, seed)
+    encoded = analysis.encode(table)
+    warn_of(analysis.notes(encoded))
+    outcome, _ = analysis.solve(encoded, seed)
     warn_of_failures(outcome.status)
     return outcome.stacked(by, table.labels)

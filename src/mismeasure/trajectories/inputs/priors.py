@@ -3,16 +3,17 @@
 import ast
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from numpyro import distributions
+from numpyro.distributions import Distribution
 from scipy.special import logit
 
 from mismeasure.errors import InputError
-from mismeasure.posterior.parameters import Limits
+from mismeasure.posterior.parameters import POSITIVE, REAL, UNIT, Limits
 from mismeasure.posterior.prior_text import narrowed, read_prior, unknown_key
 from mismeasure.trajectories.inputs.series import Scales
 from mismeasure.trajectories.model.density import Assay
@@ -20,16 +21,19 @@ from mismeasure.trajectories.model.kinetics import TRAITS, Kinetics
 from mismeasure.trajectories.model.priors import Density, Link, Priors, VectorPrior
 
 WEIGHTS = (18.0, 1.0, 1.0)  # the default Dirichlet, on true, false positive and false negative
-SPREADS = tuple(f"{trait}_sd" for trait in TRAITS)
+SDS = tuple(f"{trait}_sd" for trait in TRAITS)
 FALSE = ("false_positive", "false_negative")
-_DOMAINS = {"identity": (-np.inf, np.inf), "log": (0.0, np.inf), "logit": (0.0, 1.0)}
-_LINKS: dict[Link, Any] = {"identity": np.asarray, "log": np.log, "logit": logit}
+_DOMAINS = {"identity": REAL, "log": POSITIVE, "logit": UNIT}
+_LINKS: dict[Link, Callable[..., np.ndarray]] = {
+    "identity": np.asarray,
+    "log": np.log,
+    "logit": logit,
+}
+Prior: TypeAlias = Distribution | float | None  # a number fixes the parameter, and None is flat
 
 
 class Choice(NamedTuple):
-    """One parameter's prior: a distribution, a number that fixes it, or None for flat."""
-
-    prior: Any
+    prior: Prior
     key: str = ""  # that the user gave it by, if they did
     squared: bool = False
 
@@ -38,7 +42,7 @@ class _Default(NamedTuple):
     link: Link
     guess: float
     unit: float
-    family: Any
+    family: Callable[..., Distribution]
     arguments: tuple[float, ...]
 
 
@@ -55,11 +59,11 @@ def _defaults(scales: Scales, columns: Sequence[str]) -> dict[str, _Default]:
         for column, change in zip(columns, scales.columns[1:], strict=True):
             slope = _Default("identity", 0.0, 0.5 / change, distributions.Normal, (0.0, 1 / change))
             defaults[f"{trait}[{column}]"] = slope
-    defaults |= dict.fromkeys(SPREADS, _Default("log", 0.3, 1.0, distributions.HalfNormal, (0.5,)))
+    defaults |= dict.fromkeys(SDS, _Default("log", 0.3, 1.0, distributions.HalfNormal, (0.5,)))
     height, (first, last) = scales.height, scales.window
     # Sparse series can be fitted exactly, so a prior with mass near σ = 0 would trap the chains.
     defaults["sigma"] = within_a_factor(height / 5, 0.75)
-    defaults |= dict.fromkeys(FALSE, _Default("logit", 0.02, 1.0, None, ()))
+    defaults |= dict.fromkeys(FALSE, _Default("logit", 0.02, 1.0, distributions.Beta, ()))
     defaults["false_positive_mean"] = within_a_factor(height / 3, 0.75)
     # For one subject. It is nearly flat over the tests, and takes no notice of their results.
     timing = 3.0, (first + last) / 2, (last - first + scales.duration) / 2
@@ -70,14 +74,14 @@ def _defaults(scales: Scales, columns: Sequence[str]) -> dict[str, _Default]:
 
 
 @functools.lru_cache(maxsize=64)
-def _distribution(family: Any, *arguments: float) -> Any:
+def _distribution(family: Callable[..., Distribution], *arguments: float) -> Distribution:
     with jax.enable_x64(True):
         made = family(*map(np.float64, arguments), validate_args=False)
     return jax.tree.map(lambda leaf: np.asarray(leaf, float), made)
 
 
 @dataclasses.dataclass(frozen=True)
-class Beliefs:
+class Specification:
     """The user's priors, and the model that they imply."""
 
     model: Kinetics
@@ -91,7 +95,7 @@ class Beliefs:
         coefficients = [
             name for trait in TRAITS for name in (trait, *(f"{trait}[{c}]" for c in self.columns))
         ]
-        return [coefficients, list(SPREADS), list(Assay._fields), ["peak_time"]]
+        return [coefficients, list(SDS), list(Assay._fields), ["peak_time"]]
 
     @property
     def fixed(self) -> dict[str, float]:
@@ -100,13 +104,13 @@ class Beliefs:
     @property
     def parameters(self) -> list[str]:
         """Those in the summary, as the model reports them."""
-        blocks = self.blocks if self.model.lone else self.blocks[:-1]
+        blocks = self.blocks if self.model.single else self.blocks[:-1]
         return [name for block in blocks for name in block if name not in self.fixed]
 
     @property
     def learns_timing(self) -> bool:
         """Whether peak times follow `PeakTimes`, the default for a cohort."""
-        return not self.model.lone and "peak_time" not in self.chosen
+        return not self.model.single and "peak_time" not in self.chosen
 
     def choices(self, scales: Scales) -> dict[str, Choice]:
         """Every parameter's prior, for data of these scales."""
@@ -127,7 +131,7 @@ class Beliefs:
 
 
 def _vector(defaults: list[_Default], choices: list[Choice]) -> VectorPrior:
-    ends, fixed, alike = [], [], dict[Any, list[int]]()
+    ends, fixed, alike = [], [], dict[tuple, list[int]]()
     for index, (default, (prior, key, squared)) in enumerate(zip(defaults, choices, strict=True)):
         is_fixed = isinstance(prior, float)
         limits = (prior, prior)
@@ -150,18 +154,18 @@ def _vector(defaults: list[_Default], choices: list[Choice]) -> VectorPrior:
         tuple(default.link for default in defaults),
         tuple(densities),
         Limits.between(*np.transpose(ends)),
-        np.array(fixed),  # type: ignore[arg-type]
-        np.array([_LINKS[default.link](default.guess) for default in defaults]),  # type: ignore[arg-type]
-        np.array([default.unit for default in defaults]),  # type: ignore[arg-type]
+        np.array(fixed),
+        np.array([_LINKS[default.link](default.guess) for default in defaults]),
+        np.array([default.unit for default in defaults]),
     )
 
 
-def read_beliefs(
-    given: Mapping[str, Any], columns: list[str], *, one_subject: bool, censor: bool
-) -> Beliefs:
+def read_priors(
+    given: Mapping[str, object], columns: list[str], *, one_subject: bool, censor: bool
+) -> Specification:
     slopes = [f"{trait}[{column}]" for trait in TRAITS for column in columns]
-    groups = {"coefficients": slopes, "variances": ["sigma", *SPREADS], "sigma2": ["sigma"]}
-    own = [*TRAITS, *slopes, *SPREADS, *Assay._fields, "peak_time"]
+    groups = {"coefficients": slopes, "variances": ["sigma", *SDS], "sigma2": ["sigma"]}
+    own = [*TRAITS, *slopes, *SDS, *Assay._fields, "peak_time"]
     for key in given:
         if key not in (*own, *groups, "weights"):
             raise unknown_key(key, [*own, "weights", *groups], [])
@@ -176,40 +180,40 @@ def read_beliefs(
             fixes_square = squared and isinstance(prior, float)
             chosen[name] = Choice(prior**0.5, key) if fixes_square else Choice(prior, key, squared)
     # One subject has no population, unless the user describes one.
-    lone = one_subject and not any(chosen[name].prior != 0.0 for name in given.keys() & SPREADS)
-    if lone:
-        chosen |= dict.fromkeys(SPREADS, Choice(0.0))
+    single = one_subject and not any(chosen[name].prior != 0.0 for name in given.keys() & SDS)
+    if single:
+        chosen |= dict.fromkeys(SDS, Choice(0.0))
     weights, share = _settle_weights(given.get("weights"), chosen, censor)
     is_zero = {name: choice.prior == 0.0 for name, choice in chosen.items()}
     if is_zero["false_positive"]:
         chosen["false_positive_mean"] = Choice(1.0)
     model = Kinetics(
-        varies=tuple(not is_zero.get(name) for name in SPREADS),
-        lone=lone,
+        varies=tuple(not is_zero.get(name) for name in SDS),
+        single=single,
         false_positives=not is_zero["false_positive"],
         false_negatives=not is_zero["false_negative"],
         share=share,
         censored=censor,
     )
-    beliefs = Beliefs(model, columns, chosen, weights)
-    if not beliefs.parameters:
+    spec = Specification(model, columns, chosen, weights)
+    if not spec.parameters:
         raise InputError("`priors` fixes every parameter, so there is nothing to estimate.")
-    return beliefs
+    return spec
 
 
-def _check(name: str, key: str, prior: Any, is_slope: bool) -> None:
+def _check(name: str, key: str, prior: Prior, is_slope: bool) -> None:
     if prior is None and name == "peak_time":
         raise InputError(
             "The prior for 'peak_time' cannot be flat, because a peak far from every test always "
             "fits as well as false positives do. Give it ends, as in 'Uniform(-30, 30)'."
         )
-    switched_off = prior == 0.0 and name in (*SPREADS, *FALSE)
+    switched_off = prior == 0.0 and name in (*SDS, *FALSE)
     if not (is_slope or name == "peak_time" or switched_off):
         narrowed(key, prior, "itself", *_DOMAINS["logit" if name in FALSE else "log"])
 
 
 def _settle_weights(
-    given: Any, chosen: dict[str, Choice], censor: bool
+    given: object, chosen: dict[str, Choice], censor: bool
 ) -> tuple[np.ndarray, str | None]:
     """Give both weights a prior of their own, and say which is a share of what the other leaves.
 
@@ -242,7 +246,7 @@ def _settle_weights(
     return concentration, share
 
 
-def _fixed_weights(given: Any) -> np.ndarray | None:
+def _fixed_weights(given: object) -> np.ndarray | None:
     if isinstance(given, str):
         try:
             given = ast.literal_eval(given.strip())
@@ -262,7 +266,7 @@ def _fixed_weights(given: Any) -> np.ndarray | None:
     return weights
 
 
-def _concentration(given: Any) -> np.ndarray:
+def _concentration(given: object) -> np.ndarray:
     prior = read_prior("weights", given, (3,))
     if prior is None:
         return np.ones(3)

@@ -44,7 +44,7 @@ class Series:
         return np.bincount(self.subject[self.detected], minlength=len(self.codes))
 
     @functools.cached_property
-    def summits(self) -> np.ndarray:
+    def peak_tests(self) -> np.ndarray:
         """Each subject's likeliest test to be near the peak: high, with a high neighbour."""
         excess = self.height - self.limit
         same = np.diff(self.subject) == 0
@@ -53,7 +53,7 @@ class Series:
 
     @functools.cached_property
     def scales(self) -> Scales:
-        seen, window = self.summits[self.positives > 0], (self.time.min(), self.time.max())
+        seen, window = self.peak_tests[self.positives > 0], (self.time.min(), self.time.max())
         if not len(seen):  # nothing shows a peak, so the priors must have been given
             return Scales(1.0, 1.0, 0.0, window, np.ones(len(self.design)))
         excess = self.height[seen] - np.minimum(self.limit[seen], 0)
@@ -83,7 +83,7 @@ class Series:
     def _timing(self) -> PeakTimes:
         """One component is sought around the usual delay, and one around the first test."""
         first = self.time[np.diff(self.subject, prepend=-1) > 0]
-        delays = (self.time[self.summits] - first)[self.positives > 0]
+        delays = (self.time[self.peak_tests] - first)[self.positives > 0]
         usual, least = np.median(delays), self.scales.duration / 5
         spread = 1.25 * np.mean(np.abs(delays - usual))  # near the SD, but swayed less by outliers
         return PeakTimes(first, np.array([usual, 0]), np.array([max(spread, least), least]))
@@ -109,7 +109,7 @@ class Series:
             return cells.reshape(length, TILE).T
 
         columns = chosen, self.time, self.limit, self.height - self.limit
-        return Tiles(laid_out(self.subject.astype(np.int32))[0], *map(laid_out, columns)), first  # type: ignore[arg-type]
+        return Tiles(laid_out(self.subject.astype(np.int32))[0], *map(laid_out, columns)), first
 
     def cohort(self, priors: Priors, sizes: tuple[int, ...], learnt: bool) -> Cohort:
         detected, first = self._tiles(self.detected, sizes[1])
@@ -117,21 +117,21 @@ class Series:
         seen, scales = self.positives > 0, self.scales
         timing = self._timing() if learnt else None
         usual = scales.peak_time if timing is None else timing.first + timing.centre[0]
-        heights = np.where(seen, self.height[self.summits], 0)
+        heights = np.where(seen, self.height[self.peak_tests], 0)
         guess = np.broadcast_arrays(
             np.log(np.maximum(heights, scales.height / 3)),
             np.log(scales.duration / 2),
             np.log(scales.duration / 2),
-            np.where(seen, self.time[self.summits], usual),
+            np.where(seen, self.time[self.peak_tests], usual),
         )
 
         def padded(values: np.ndarray) -> np.ndarray:
             padding = np.zeros((*values.shape[:-1], sizes[0] - len(seen)), values.dtype)
             return np.concatenate([values, padding], axis=-1)
 
-        by_subject = np.ones_like(seen), self.design, np.array(guess), first, self.positives
+        own = np.ones_like(seen), self.design, np.array(guess), first, self.positives
         timing = timing and timing._replace(first=padded(timing.first))
-        return Cohort(detected, undetected, *map(padded, by_subject), priors, timing)  # type: ignore[arg-type, call-arg]
+        return Cohort._make([detected, undetected, *map(padded, own), priors, timing])
 
 
 def highest(scores: np.ndarray, subject: np.ndarray) -> np.ndarray:

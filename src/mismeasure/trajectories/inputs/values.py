@@ -2,19 +2,20 @@
 
 import dataclasses
 import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mismeasure.errors import InputError
+from mismeasure.laws import Numbers
 from mismeasure.tables.cells import NON_DETECT
 from mismeasure.tables.limits import at_or_below, blank_non_detects, refuse_hidden_non_detects
 from mismeasure.tables.table import Table
 
 SCALES = ("raw", "log", "ct")
 _BEYOND_LAST_CYCLE = r"^(>\s*=?|≥)(?=\s*\d)"
-_LOGGED_ROUND_OFF = 2e-7  # single precision errs by a share of a value, and so of its log by a sum
+_LOGGED_ROUND_OFF = 2e-7  # single precision's relative error is an absolute one in a logarithm
 _REMEDY = (
     "Write a number; or <LOD, ND, Undetermined or negative for a non-detect; or leave the cell "
     "empty if the test is missing."
@@ -27,26 +28,25 @@ class Scale:
 
     name: str
 
-    def level(self, values: Any) -> Any:
+    def level(self, values: Numbers) -> Numbers:
         if self.name == "raw":
             with np.errstate(divide="ignore", invalid="ignore"):
                 return np.log10(values)
         return -values if self.name == "ct" else values
 
-    def value(self, levels: Any) -> Any:
+    def value(self, levels: Numbers) -> Numbers:
         return 10.0**levels if self.name == "raw" else self.level(levels)
 
     @property
     def unit(self) -> str:
         return {"raw": "log10 units", "log": "log units", "ct": "cycles"}[self.name]
 
-    def allows(self, values: Any) -> Any:
+    def allows(self, values: Numbers) -> Numbers:
         return np.isfinite(values) & ((values > 0) | (self.name == "log"))
 
-    def checked(self, name: str, value: Any) -> float:
+    def checked(self, name: str, value: object) -> float:
         """The level of an argument that is in the units of the data."""
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        if not (is_number and self.allows(value)):
+        if not isinstance(value, numbers.Real) or isinstance(value, bool) or not self.allows(value):
             kind = "finite" if self.name == "log" else "positive"
             raise InputError(
                 f"With scale={self.name!r}, {name} must be a {kind} number in the units of the "

@@ -7,7 +7,7 @@ assay. Proposals are shaped during warm-up and then frozen.
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,9 @@ from jax import Array
 
 from mismeasure.engine.base import BLOCK_LENGTH, Block, Sampler
 from mismeasure.engine.mode import Mode
-from mismeasure.trajectories.model.kinetics import Cohort, Kinetics
-from mismeasure.trajectories.model.moves import Blocks, Chain, Moves, StandIns, movable
-from mismeasure.trajectories.model.proposals import Guide, moments, uniforms
+from mismeasure.trajectories.model.kinetics import Cohort, Kinetics, Parameters
+from mismeasure.trajectories.model.moves import Blocks, Chain, GaussianPriors, Moves, movable
+from mismeasure.trajectories.model.proposals import Proposal, moments, uniforms
 from mismeasure.trajectories.model.timing import COMPONENTS
 
 TURNS = 3
@@ -28,9 +28,9 @@ GAIN = 0.15
 class State(NamedTuple):
     key: Array
     chains: Chain
-    stand_ins: StandIns
-    guides: Blocks
-    seen: Blocks  # the moments of the last block's draws
+    gaussians: GaussianPriors
+    proposals: Blocks[Proposal]
+    seen: Blocks[tuple[Array, Array]]  # the moments of the last block's draws
     refits: Array
     gain: Array
     iterations: Array  # for each draw kept
@@ -43,7 +43,7 @@ def start(
     scatter = jax.random.uniform(scattering, (chains, len(mode.position)), float, -0.3, 0.3)
 
     def begin(position: Array) -> Chain:
-        at, _ = model.locate(position, data)
+        at, _ = model.constrain(position, data)
         log_steps = Blocks(*(jnp.full(each.shape[1], -1.0) for each in Blocks.of(at)))
         return Chain(at, model.log_likelihoods(at.subjects, at.assay, data), log_steps)
 
@@ -53,12 +53,19 @@ def start(
     sizes = Blocks(
         jnp.append(jnp.full(3, 0.3), 0.3 * priors.peak_time.unit)[:, None],
         narrowing * priors.assay.unit[:, None],
-        narrowing * jnp.vstack([priors.coefficients.unit.reshape(3, -1).T, priors.spreads.unit]),
+        narrowing * jnp.vstack([priors.coefficients.unit.reshape(3, -1).T, priors.sds.unit]),
     )
-    guides = Blocks(*map(Guide.around, centres, sizes, movable(model, data)))
-    seen = Blocks(*((guide.mean, guide.covariance) for guide in guides))
+    proposals = Blocks(*map(Proposal.around, centres, sizes, movable(model, data)))
+    seen = Blocks(*((proposal.mean, proposal.covariance) for proposal in proposals))
     return State(
-        key, begun, StandIns.of(data), guides, seen, jnp.zeros(()), jnp.array(GAIN), thinning
+        key,
+        begun,
+        GaussianPriors.of(data),
+        proposals,
+        seen,
+        jnp.zeros(()),
+        jnp.array(GAIN),
+        thinning,
     )
 
 
@@ -70,15 +77,15 @@ def _iterate(moves: Moves, chain: Chain, key: Array) -> Chain:
 
     def take_turn(chain: Chain, inputs: tuple[Array, Array]) -> tuple[Chain, None]:
         turn, uniform = inputs
-        redraws, shifts, coefficients, spreads, carrying, assay, hyper = map(
+        redraws, shifts, coefficients, sds, noncentred, assay, hyper = map(
             jnp.reshape, jnp.split(uniform, np.cumsum(sizes)[:-1]), shapes
         )
         chain = moves.redraw_subjects(chain, redraws)
         chain = moves.shift_subjects(chain, shifts, turn)
-        if not moves.model.lone:
+        if not moves.model.single:
             chain = moves.update_coefficients(chain, coefficients, jnp.where(turn == 1, 0.95, 0))
-            chain = moves.update_spreads(chain, spreads)
-            chain = moves.carry_subjects(chain, carrying)
+            chain = moves.update_sds(chain, sds)
+            chain = moves.update_noncentred(chain, noncentred)
         chain = moves.update_timing(chain, hyper)
         return moves.update_assay(chain, assay, walking=turn == 1), None
 
@@ -87,10 +94,10 @@ def _iterate(moves: Moves, chain: Chain, key: Array) -> Chain:
 
 
 def advance(model: Kinetics, data: Cohort, state: State) -> tuple[State, Block]:
-    moves = Moves(model, data, state.stand_ins, state.guides, state.gain)
+    moves = Moves(model, data, state.gaussians, state.proposals, state.gain)
     count = len(state.chains.log_likelihoods)
 
-    def keep_one(chains: Chain, key: Array) -> tuple[Chain, Any]:
+    def keep_one(chains: Chain, key: Array) -> tuple[Chain, Parameters]:
         def iterate(index: Array, chains: Chain) -> Chain:
             keys = jax.random.split(jax.random.fold_in(key, index), count)
             return jax.vmap(functools.partial(_iterate, moves))(chains, keys)
@@ -112,11 +119,12 @@ def advance(model: Kinetics, data: Cohort, state: State) -> tuple[State, Block]:
 def adapt(state: State, blocks_left: Array) -> State:
     # Early blocks were drawn with poor proposals and are soon forgotten; later ones are averaged.
     weight = jnp.clip(1 / state.refits, 0.25, 0.95)
-    guides = (
-        guide.refitted(*seen, weight) for guide, seen in zip(state.guides, state.seen, strict=True)
+    proposals = (
+        proposal.refitted(*seen, weight)
+        for proposal, seen in zip(state.proposals, state.seen, strict=True)
     )
     return state._replace(
-        guides=Blocks(*guides), refits=state.refits + 1, gain=GAIN / 2 * (blocks_left > 0)
+        proposals=Blocks(*proposals), refits=state.refits + 1, gain=GAIN / 2 * (blocks_left > 0)
     )
 
 

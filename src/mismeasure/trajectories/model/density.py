@@ -4,30 +4,32 @@ Heights are distances above the baseline, on the log or Ct scale, so that higher
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from mismeasure.laws import log_ndtr
+from mismeasure.laws import Numbers, log_ndtr
 
 
 class Assay(NamedTuple):
     """How results stray from the curve."""
 
-    sigma: Any
-    false_positive: Any
-    false_negative: Any
-    false_positive_mean: Any
+    sigma: Numbers
+    false_positive: Numbers
+    false_negative: Numbers
+    false_positive_mean: Numbers
 
     @property
-    def true(self) -> Any:
+    def true(self) -> Numbers:
         return 1 - self.false_positive - self.false_negative
 
 
-def triangle(time: Any, peak: Any, rise: Any, fall: Any, peak_time: Any) -> Any:
+def triangle(
+    time: Numbers, peak: Numbers, rise: Numbers, fall: Numbers, peak_time: Numbers
+) -> Numbers:
     """g(t) = peak · (1 + min((t − peak_time) / rise, −(t − peak_time) / fall)).
 
     It is 0 at `rise` before the peak and `fall` after it, and negative beyond. NumPy arrays give

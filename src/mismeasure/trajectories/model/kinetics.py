@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from mismeasure.engine.base import Model
+from mismeasure.laws import Numbers
 from mismeasure.trajectories.model.density import Assay, detected_parts, triangle, undetected_parts
 from mismeasure.trajectories.model.priors import Priors
 from mismeasure.trajectories.model.timing import COMPONENTS, PeakTimes, log_hyperpriors
@@ -25,21 +27,21 @@ class Tiles(NamedTuple):
     subject less than a tile, however long the longest series is.
     """
 
-    subject: Array  # (tile,)
-    real: Array  # (TILE, tile), as are the rest
-    time: Array
-    limit: Array  # above the baseline
-    excess: Array  # of the reading above its limit
+    subject: Numbers  # (tile,)
+    real: Numbers  # (TILE, tile), as are the rest
+    time: Numbers
+    limit: Numbers  # above the baseline
+    excess: Numbers  # of the reading above its limit
 
 
 class Cohort(NamedTuple):
     detected: Tiles
     undetected: Tiles
-    real: Array  # (subject,); the others are padding
-    design: Array  # (column, subject), with the intercept first and zeros for padding
-    guess: Array  # (4, subject), as in `Parameters.subjects`
-    first_detected: Array  # (subject,): a place in `detected`, counting down each tile in turn
-    count_detected: Array
+    real: Numbers  # (subject,); the others are padding
+    design: Numbers  # (column, subject), with the intercept first and zeros for padding
+    guess: Numbers  # (4, subject), as in `Parameters.subjects`
+    first_detected: Numbers  # (subject,): a place in `detected`, counting down each tile in turn
+    count_detected: Numbers
     priors: Priors
     timing: PeakTimes | None  # in place of the prior on peak_time, which is then flat
 
@@ -48,7 +50,7 @@ class Parameters(NamedTuple):
     """Each on its prior's linked scale."""
 
     coefficients: Array  # (trait, column)
-    spreads: Array  # (trait,)
+    sds: Array  # (trait,)
     assay: Array
     subjects: Array  # (4, subject): log peak, log rise, log fall and peak time
     timing: Array  # (3, component): the hyperparameters of `PeakTimes`, and empty without it
@@ -59,7 +61,7 @@ class Kinetics(Model):
     """NUTS's coordinates are the free parameters, with subjects' traits as standard scores."""
 
     varies: tuple[bool, ...]  # whether each trait differs between subjects
-    lone: bool = False  # one subject and no population, so the medians are that subject's traits
+    single: bool = False  # one subject and no population, so the medians are that subject's traits
     false_positives: bool = True
     false_negatives: bool = True
     share: str | None = "false_negative"  # the weight held as a share of what the other leaves
@@ -79,7 +81,7 @@ class Kinetics(Model):
         assay = self.assay(linked_assay, data)
         shapes = (*jnp.exp(subjects[:3]), subjects[3])
 
-        def by_subject(score: Any, tiles: Tiles) -> Array:
+        def by_subject(score: Callable[[Tiles, Array, Assay], Array], tiles: Tiles) -> Array:
             expected = triangle(tiles.time, *(each[tiles.subject] for each in shapes)) - tiles.limit
             return jax.ops.segment_sum(
                 score(tiles, expected, assay), tiles.subject, len(data.real), mode="clip"
@@ -113,9 +115,7 @@ class Kinetics(Model):
 
     def population(self, at: Parameters, data: Cohort) -> tuple[Array, Array]:
         """Each subject's expected traits, and their SDs as a column."""
-        return combine(at.coefficients, data.design), data.priors.spreads.values(at.spreads)[
-            :, None
-        ]
+        return combine(at.coefficients, data.design), data.priors.sds.values(at.sds)[:, None]
 
     def _sizes(self, data: Cohort) -> list[int]:
         free = [int(prior.free.sum()) for prior in data.priors]
@@ -127,58 +127,58 @@ class Kinetics(Model):
             return data.priors.peak_time.log_densities(peak_time[:, None])[:, 0]
         return data.timing.log_densities(peak_time, hyper)
 
-    def locate(self, position: Array, data: Cohort) -> tuple[Parameters, Array]:
+    def constrain(self, position: Array, data: Cohort) -> tuple[Parameters, Array]:
         """The parameters, and the prior's log-density at `position` up to a constant."""
         *raws, hyper, times, scores = jnp.split(position, np.cumsum(self._sizes(data))[:-1])
         linked, density = [], jnp.zeros(())
         for prior, raw in zip(data.priors[:3], raws, strict=True):
-            own, log_jacobian = prior.locate(jnp.zeros(len(prior.links)).at[prior.free].set(raw))
+            own, log_jacobian = prior.constrain(jnp.zeros(len(prior.links)).at[prior.free].set(raw))
             linked.append(own)
             density += log_jacobian
-        coefficients, spreads, assay = linked
+        coefficients, sds, assay = linked
         density += data.priors.coefficients.log_densities(coefficients).sum()
-        density += data.priors.spreads.log_densities(spreads).sum()
+        density += data.priors.sds.log_densities(sds).sum()
         density += self.assay_log_prior(assay, data)
         hyper = hyper.reshape(3, -1)
         density += log_hyperpriors(hyper).sum()
 
         prior, times = data.priors.peak_time, times if times.size else jnp.zeros(len(data.real))
-        peak_time, log_jacobian = jax.vmap(prior.locate)(times[:, None], data.guess[3, :, None])
+        peak_time, log_jacobian = jax.vmap(prior.constrain)(times[:, None], data.guess[3, :, None])
         own = self.timing_log_priors(peak_time[:, 0], hyper, data) + log_jacobian
         density += jnp.sum(jnp.where(data.real, own, -0.5 * times**2)) - 0.5 * scores @ scores
 
-        at = Parameters(coefficients.reshape(3, -1), spreads, assay, data.guess, hyper)
+        at = Parameters(coefficients.reshape(3, -1), sds, assay, data.guess, hyper)
         mean, sd = self.population(at, data)
         scores = jnp.zeros_like(mean).at[np.array(self.varies)].set(scores.reshape(-1, len(times)))
         return at._replace(subjects=jnp.vstack([mean + sd * scores, peak_time.T])), density
 
     def start(self, data: Cohort) -> Array:
         origin = jnp.zeros(sum(sizes := self._sizes(data)))
-        mean, sd = self.population(self.locate(origin, data)[0], data)
+        mean, sd = self.population(self.constrain(origin, data)[0], data)
         scores = jnp.clip((data.guess[:3] - mean) / sd, -2, 2) * data.real
         return jnp.concatenate([origin[: sum(sizes[:-1])], scores[np.array(self.varies)].ravel()])
 
     def log_density(self, position: Array, data: Cohort) -> Array:
-        at, log_prior = self.locate(position, data)
+        at, log_prior = self.constrain(position, data)
         return log_prior + self.log_likelihoods(at.subjects, at.assay, data).sum()
 
     def describe(self, at: Parameters, data: Cohort) -> Array:
         """The free parameters as users see them, in the order of `Priors`."""
-        coefficients, spreads, assay, peak_time = data.priors
+        coefficients, sds, assay, peak_time = data.priors
         return jnp.concatenate(
             [
                 coefficients.values(at.coefficients.ravel())[coefficients.free],
-                spreads.values(at.spreads)[spreads.free],
+                sds.values(at.sds)[sds.free],
                 jnp.stack(self.assay(at.assay, data))[assay.free],
-                at.subjects[3, :1][peak_time.free & self.lone],
+                at.subjects[3, :1][peak_time.free & self.single],
             ]
         )
 
     def report(self, position: Array, data: Cohort) -> Array:
-        return self.describe(self.locate(position, data)[0], data)
+        return self.describe(self.constrain(position, data)[0], data)
 
     def latent(self, position: Array, data: Cohort) -> Array | None:
-        return self.locate(position, data)[0].subjects if self.keep_every else None
+        return self.constrain(position, data)[0].subjects if self.keep_every else None
 
     def work(self, data: Cohort) -> int:
         # The engine multiplies this by a block's draws, but a chain holds one draw at a time.

@@ -1,13 +1,14 @@
 """Independent priors on a vector of parameters, each held on a scale that has no natural ends."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mismeasure.laws import Numbers
 from mismeasure.posterior.parameters import Limits, Start, Support, constrain, static_field
 from mismeasure.posterior.priors import HoldsDistribution, log_kernel
 
@@ -21,7 +22,7 @@ class Density(HoldsDistribution):
     """A NumPyro distribution on each of some parameters, or on their squares. None is flat."""
 
     indices: tuple[int, ...] = static_field()
-    held: Any = None
+    held: object = None
     squared: bool = static_field(default=False)
 
     def log_density(self, linked: Array, link: Link) -> Array:
@@ -43,9 +44,9 @@ class VectorPrior:
     links: tuple[Link, ...] = dataclasses.field(metadata={"static": True})
     densities: tuple[Density, ...]
     limits: Limits  # linked
-    fixed: Array  # as users see them, since a fixed 0 has no logarithm
-    guess: Array  # linked, as is the next
-    unit: Array  # a step that is large but not absurd
+    fixed: Numbers  # as users see them, since a fixed 0 has no logarithm
+    guess: Numbers  # linked, as is the next
+    unit: Numbers  # a step that is large but not absurd
 
     @property
     def free(self) -> np.ndarray:
@@ -70,13 +71,12 @@ class VectorPrior:
         inside = ~self.free | ((linked > self.limits.lower) & (linked < self.limits.upper))
         return jnp.where(inside, jnp.stack(parts, axis=-1), -jnp.inf)
 
-    def locate(self, raw: Array, guess: Array | None = None) -> tuple[Array, Array]:
+    def constrain(self, raw: Array, guess: Array | None = None) -> tuple[Array, Array]:
         """Linked values within the limits, near the guess if `raw` is 0, and the log Jacobian."""
         guess = self.guess if guess is None else guess
         limited, log_jacobian = constrain(raw, self.limits, Start(guess, self.unit, None))
-        return jnp.where(
-            self.limits.are(Support.REAL), guess + self.unit * raw, limited
-        ), log_jacobian
+        unlimited = self.limits.are(Support.REAL)
+        return jnp.where(unlimited, guess + self.unit * raw, limited), log_jacobian
 
     def quantiles(self, probabilities: Array) -> Array:
         """Linked, by quadrature, as (probability, parameter). A flat prior's mean nothing."""
@@ -89,12 +89,12 @@ class VectorPrior:
             return jax.vmap(jnp.interp, (None, 1, 1), 1)(wanted, below, edges[1:])
 
         # The first pass finds the prior, which may be narrow and far from the guess.
-        start, _ = self.locate(jnp.zeros_like(self.guess))
+        start, _ = self.constrain(jnp.zeros_like(self.guess))
         low, high = on_grid(start, self.unit / 10, jnp.array([0.25, 0.75]))
         return on_grid((low + high) / 2, (high - low) / 2, probabilities)
 
     def gaussian(self) -> tuple[Array, Array]:
-        """The mean and SD of a Gaussian that stands in for each prior in proposals."""
+        """The mean and SD of a Gaussian near each prior in proposals."""
         low, high = self.quantiles(jnp.array([0.158655, 0.841345]))
         mean, sd = (low + high) / 2, (high - low) / 2
         proper = np.zeros(len(self.links), bool)
@@ -109,6 +109,6 @@ class Priors(NamedTuple):
     """Traits are log peak, log rise and log fall, in that order."""
 
     coefficients: VectorPrior  # each trait's log median, then its slopes
-    spreads: VectorPrior  # of each trait between subjects
+    sds: VectorPrior  # of each trait between subjects
     assay: VectorPrior  # in the order of `Assay`
     peak_time: VectorPrior  # of one parameter, which holds for every subject

@@ -4,12 +4,13 @@ Random numbers can cost more than the likelihood, so all come from single-precis
 Steps are logistic: cheaper than Gaussian ones, and with the heavier tails that a proposal needs.
 """
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from mismeasure.engine import linalg
 
@@ -29,7 +30,7 @@ def logistic(uniform: Array) -> Array:
     return jnp.log(uniform / (1 - uniform)).astype(float)
 
 
-def logistic_log_density(values: Array, free: Any) -> Array:
+def logistic_log_density(values: Array, free: ArrayLike) -> Array:
     """Summed over the free rows."""
     size = jnp.where(free, jnp.abs(values), 0)
     return -sum(size) - 2 * jnp.log(jnp.prod(1 + jnp.exp(-size), axis=0))
@@ -48,7 +49,7 @@ def _times(matrices: Array, vectors: Array) -> Array:
     return sum(matrices[:, i] * vectors[i] for i in range(len(vectors)))  # type: ignore[return-value]
 
 
-class Guide(NamedTuple):
+class Proposal(NamedTuple):
     """The mean and covariance of each vector's posterior, as far as warm-up has learnt them.
 
     `free` says which coordinates may move, and broadcasts against (coordinate, vector).
@@ -61,7 +62,7 @@ class Guide(NamedTuple):
     free: Array
 
     @classmethod
-    def of(cls, mean: Array, covariance: Array, free: Any) -> Self:
+    def of(cls, mean: Array, covariance: Array, free: ArrayLike) -> Self:
         free = jnp.broadcast_to(free, mean.shape)
         both, identity = free[:, None] & free, jnp.eye(len(mean))[..., None]
         # The ridge keeps a vector that has not yet moved from freezing for good.
@@ -71,7 +72,7 @@ class Guide(NamedTuple):
         return cls(mean, covariance, upper.T * both, whitener.T * both, free)
 
     @classmethod
-    def around(cls, mean: Array, sd: Array, free: Any) -> Self:
+    def around(cls, mean: Array, sd: Array, free: ArrayLike) -> Self:
         variances = jnp.broadcast_to(sd**2, mean.shape)
         return cls.of(mean, jnp.eye(len(mean))[..., None] * variances, free)
 

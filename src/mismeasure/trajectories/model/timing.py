@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mismeasure.laws import Numbers
 from mismeasure.trajectories.model.proposals import (
     LOGISTIC_SCALE,
     accepted,
@@ -35,9 +36,9 @@ class PeakTimes(NamedTuple):
     Their rows are (m − centre) / unit, log(s / unit), and the logarithm of a multiple of w.
     """
 
-    first: Array  # (subject,): the time of the first test
-    centre: Array  # (component,), as is the next
-    unit: Array
+    first: Numbers  # (subject,): the time of the first test
+    centre: Numbers  # (component,), as is the next
+    unit: Numbers
 
     def moments(self, hyper: Array) -> tuple[Array, Array]:
         """Each component's mean as (component, subject), and its SD as a column."""

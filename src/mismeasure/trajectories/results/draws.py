@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
 import pandas as pd
+from jax import Array
 
 from mismeasure.engine import diagnostics
 from mismeasure.engine.batching import padded_length
@@ -39,17 +40,17 @@ def interval(draws: np.ndarray) -> pd.DataFrame:
     return pd.DataFrame({"estimate": draws.mean(axis=1), "lower": lower, "upper": upper})
 
 
-def time_above(height: float, peak: Any, rise: Any, fall: Any) -> Any:
+def time_above(height: float, peak: np.ndarray, rise: np.ndarray, fall: np.ndarray) -> np.ndarray:
     return (rise + fall) * np.maximum(1 - height / peak, 0)
 
 
 @jax.jit
-def _chances(excess: Any, expected: Any, assay: Assay) -> Any:
+def _chances(excess: Array, expected: Array, assay: Assay) -> Array:
     return chance_of_being_false(excess, expected, assay).mean(axis=1)
 
 
 @jax.jit
-def _log_densities(excess: Any, expected: Any, assay: Assay) -> Any:
+def _log_densities(excess: Array, expected: Array, assay: Assay) -> Array:
     return reading_log_density(excess, expected, **assay._asdict())
 
 
@@ -78,12 +79,12 @@ class JointDraws:
             )
         )
 
-    def curves(self, subject: Any, time: np.ndarray) -> np.ndarray:
+    def curves(self, subject: list[int] | np.ndarray, time: np.ndarray) -> np.ndarray:
         """Heights as (row, draw), for a subject and a time on each row."""
         own = {name: each[subject] for name, each in self.subjects.items()}
         return triangle(time[:, None, None], **own).reshape(len(time), -1)
 
-    def _over_tests(self, function: Callable[..., Any], series: Series) -> Iterator[np.ndarray]:
+    def _over_tests(self, function: Callable[..., Array], series: Series) -> Iterator[np.ndarray]:
         assay = Assay(*(self.population[name].ravel() for name in Assay._fields))
         count = len(series.time)
         step = min(max(1, MOST_CELLS // assay.sigma.size), padded_length(count))

@@ -1,8 +1,8 @@
 """A fit of trajectories."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from mismeasure.errors import InputError
 from mismeasure.posterior.fit import Fit
 from mismeasure.posterior.tables import for_reading
 from mismeasure.tables.table import Table
-from mismeasure.trajectories.inputs.problem import KineticsProblem
+from mismeasure.trajectories.inputs.encoded import Encoded
 from mismeasure.trajectories.inputs.times import as_dates, read_times
 from mismeasure.trajectories.model.density import triangle
 from mismeasure.trajectories.results import describing, narrowing
@@ -46,24 +46,24 @@ class KineticsFit(Fit):
 
     def __init__(
         self,
-        problem: KineticsProblem,
+        encoded: Encoded,
         summary: pd.DataFrame,
         status: str,
         posterior: Posterior,
         keep_every: int,
         notes: Iterable[str],
     ) -> None:
-        super().__init__(summary, status, posterior, [*notes, *describing.remarks(problem)])
-        self._problem, self._series = problem, problem.series[0]
+        super().__init__(summary, status, posterior, [*notes, *describing.subject_notes(encoded)])
+        self._encoded, self._series = encoded, encoded.series[0]
         self._latent, self._keep_every = posterior.latent, keep_every
-        self._labels = problem.labels[self._series.codes].rename("subject")
-        self.poorly_mixed: list[Any] = []
+        self._labels = encoded.labels[self._series.codes].rename("subject")
+        self.poorly_mixed: list[Hashable] = []
         if not self.draws:
             return
         own = np.array(list(self._joint.summaries.values()))
         poor = (own[..., _RHAT] > MOST_SUBJECT_RHAT) | (own[..., _ESS] < LEAST_SUBJECT_ESS)
         self.poorly_mixed = self._labels[np.flatnonzero(poor.any(axis=0))].tolist()
-        if self.poorly_mixed and not problem.beliefs.model.lone:
+        if self.poorly_mixed and not encoded.spec.model.single:
             self.notes.append(
                 f"The own parameters of {describing.counted(len(self.poorly_mixed), 'subject')} "
                 "mixed badly, so do not rely on their curves (see poorly_mixed): "
@@ -76,7 +76,7 @@ class KineticsFit(Fit):
     @functools.cached_property
     def _population(self) -> dict[str, np.ndarray]:
         shape = next(iter(self._require_draws().values())).shape
-        fixed = self._problem.beliefs.fixed
+        fixed = self._encoded.spec.fixed
         return {name: np.full(shape, value) for name, value in fixed.items()} | self.draws
 
     @functools.cached_property
@@ -89,7 +89,7 @@ class KineticsFit(Fit):
 
     @functools.cached_property
     def _prior_quantiles(self) -> dict[str, np.ndarray]:
-        return narrowing.prior_quantiles(self._problem.beliefs, self._series.scales)
+        return narrowing.prior_quantiles(self._encoded.spec, self._series.scales)
 
     @property
     def subject_draws(self) -> dict[str, np.ndarray]:
@@ -98,7 +98,7 @@ class KineticsFit(Fit):
 
     def priors(self) -> pd.Series:
         """Each parameter's prior, defaults included, as text in the data's own units."""
-        return describing.priors(self._problem.beliefs, self._series.scales)
+        return describing.priors(self._encoded.spec, self._series.scales)
 
     def identifiability(self) -> pd.DataFrame:
         """Each parameter's central 90% interval before and after the data.
@@ -112,7 +112,7 @@ class KineticsFit(Fit):
     def _height(self, threshold: float | None) -> float:
         if threshold is None:
             return self._series.limit.min()
-        level = self._problem.description.scale.checked("threshold", threshold)
+        level = self._encoded.options.scale.checked("threshold", threshold)
         return level - self._series.baseline
 
     def subjects(self, threshold: float | None = None) -> pd.DataFrame:
@@ -135,15 +135,15 @@ class KineticsFit(Fit):
 
         The estimates are posterior medians, each with its 95% interval.
         """
-        problem, columns = self._problem, {}
+        encoded, columns = self._encoded, {}
         quantiles = [STATISTICS.index(each) for each in ("median", "lower", "upper")]
         times = self._series.origins + self._joint.summaries["peak_time"][:, quantiles].T
         heights = self._joint.summaries["peak"][:, quantiles].T
-        values = problem.description.scale.value(self._series.baseline + heights)
+        values = encoded.options.scale.value(self._series.baseline + heights)
         values[1:] = np.sort(values[1:], axis=0)
         ends = ("", "_lower", "_upper")
         for end, time in zip(ends, times, strict=True):
-            columns[f"time{end}"] = as_dates(time) if problem.times.are_dates else time
+            columns[f"time{end}"] = as_dates(time) if encoded.times.are_dates else time
         columns |= {f"value{end}": value for end, value in zip(ends, values, strict=True)}
         return pd.DataFrame(columns, self._labels)
 
@@ -153,21 +153,21 @@ class KineticsFit(Fit):
         The rows have the data's own index and order. A non-detect's value is its limit. Far from
         the infection it is no evidence either way, so its chance is the false-negative rate.
         """
-        problem, series = self._problem, self._series
-        time = problem.times.values[series.rows]
+        encoded, series = self._encoded, self._series
+        time = encoded.times.values[series.rows]
         columns = {
             "subject": self._labels[series.subject],
-            "time": as_dates(time) if problem.times.are_dates else time,
-            "value": problem.description.scale.value(series.baseline + series.height),
+            "time": as_dates(time) if encoded.times.are_dates else time,
+            "value": encoded.options.scale.value(series.baseline + series.height),
             "detected": series.detected,
             "false_positive": np.where(series.detected, self._chances, 0),
             "false_negative": np.where(series.detected, 0, self._chances),
         }
-        return pd.DataFrame(columns, problem.table.index[series.rows]).iloc[np.argsort(series.rows)]
+        return pd.DataFrame(columns, encoded.table.index[series.rows]).iloc[np.argsort(series.rows)]
 
     def _design(self, table: Table) -> np.ndarray:
         """New rows' covariates as (column, row), without the intercept."""
-        encoder = self._problem.encoder
+        encoder = self._encoded.encoder
         if encoder is None:
             return np.zeros((0, len(table)))
         frame = pd.DataFrame(
@@ -175,7 +175,7 @@ class KineticsFit(Fit):
                 name: table.values(name, as_factor=True)
                 if name in encoder.categories
                 else table.numbers_or_truth(name)
-                for name in map(str, self._problem.covariates)
+                for name in map(str, self._encoded.covariates)
             },
             pd.RangeIndex(len(table)),
         )
@@ -183,7 +183,7 @@ class KineticsFit(Fit):
             table.refuse_cells(str(name), column.isna().to_numpy(), "Give every covariate a value.")
         return (encoder(frame) - self._series.centres[:, None])[1:]
 
-    def _medians(self, profile: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    def _medians(self, profile: Mapping[str, object]) -> dict[str, np.ndarray]:
         """Each trait's median at these covariates, with the others at their usual values."""
         usual = self._usual
         if not isinstance(profile, Mapping) or profile.keys() - usual.keys():
@@ -194,31 +194,34 @@ class KineticsFit(Fit):
         design = np.zeros((0, 1))
         if usual:
             design = self._design(Table(pd.DataFrame([usual | dict(profile)]), list(usual)))
-        found = medians(self._population, self._problem.beliefs.columns, design)
+        found = medians(self._population, self._encoded.spec.columns, design)
         return {trait: each[0] for trait, each in found.items()}
 
     @functools.cached_property
     def _profiles(self) -> pd.DataFrame:
         _, first = np.unique(self._series.subject, return_index=True)
-        return self._problem.covariates.iloc[self._series.rows[first]]
+        return self._encoded.covariates.iloc[self._series.rows[first]]
 
     @functools.cached_property
-    def _levels(self) -> dict[str, list[Any]]:
+    def _levels(self) -> dict[str, list[Hashable]]:
         """The values of each covariate that is a factor or has only two, the reference first."""
-        encoder = self._problem.encoder
+        encoder = self._encoded.encoder
         levels = {str(name): sorted(each.unique()) for name, each in self._profiles.items()}
         pairs = {name: each for name, each in levels.items() if len(each) == 2}
         return pairs | encoder.categories if encoder else {}
 
     @functools.cached_property
-    def _usual(self) -> dict[str, Any]:
+    def _usual(self) -> dict[str, object]:
         return {
             str(name): self._levels[name][0] if name in self._levels else column.mean()
             for name, column in self._profiles.items()
         }
 
     def contrast(
-        self, group: Mapping[str, Any], against: Mapping[str, Any], threshold: float | None = None
+        self,
+        group: Mapping[str, object],
+        against: Mapping[str, object],
+        threshold: float | None = None,
     ) -> pd.DataFrame:
         """Compare two groups' median curves, as in `contrast({"dose": 2}, {"dose": 0})`.
 
@@ -257,47 +260,49 @@ class KineticsFit(Fit):
             )
         return pd.concat(tables, names=["contrast"])
 
-    def predict(self, new_data: Any) -> pd.DataFrame:
+    def predict(self, new_data: object) -> pd.DataFrame:
         """The true curve at each new row's time, in the readings' units, with a 95% interval.
 
         If the rows name a fitted subject it is that subject's curve, and times are as in the data.
         Otherwise it is the median curve at the rows' covariates, and times count from its peak.
         The curve continues beyond the limit. A row with no time gets NaN.
         """
-        problem, asked = self._problem, self._problem.description
+        encoded, options = self._encoded, self._encoded.options
         if isinstance(new_data, dict):
             size = max((len(each) for each in new_data.values() if np.ndim(each)), default=1)
             new_data = {k: each if np.ndim(each) else [each] * size for k, each in new_data.items()}
-        table = Table(new_data, [asked.time], optional=[asked.subject] if asked.subject else [])
-        times = read_times(table, asked.time)
-        own = (asked.subject not in table.absent) if asked.subject else True
-        if times.are_dates != (own and problem.times.are_dates):
-            kind = "dates" if own and problem.times.are_dates else "numbers"
+        table = Table(
+            new_data, [options.time], optional=[options.subject] if options.subject else []
+        )
+        times = read_times(table, options.time)
+        own = (options.subject not in table.absent) if options.subject else True
+        if times.are_dates != (own and encoded.times.are_dates):
+            kind = "dates" if own and encoded.times.are_dates else "numbers"
             whose = "as in the fitted data" if own else "counted from the peak, or name subjects"
-            raise InputError(f"Column {asked.time!r} must hold {kind}, {whose}.")
+            raise InputError(f"Column {options.time!r} must hold {kind}, {whose}.")
         draws = self._joint.at_most(2000)
         if own:
-            subject = self._find(table) if asked.subject else np.zeros(len(table), int)
+            subject = self._find(table) if options.subject else np.zeros(len(table), int)
             time = times.values - self._series.origins[subject]
         else:
-            design = self._design(Table(new_data, [asked.time, *problem.covariates]))
+            design = self._design(Table(new_data, [options.time, *encoded.covariates]))
 
         def heights(rows: np.ndarray) -> np.ndarray:
             if own:
                 return draws.curves(subject[rows], time[rows])
-            traits = medians(draws.population, problem.beliefs.columns, design[:, rows])
+            traits = medians(draws.population, encoded.spec.columns, design[:, rows])
             since = times.values[rows, None, None]
             return triangle(since, **traits, peak_time=0).reshape(len(rows), -1)
 
         stretches = np.array_split(np.arange(len(table)), 1 + len(table) * 2000 // MOST_CELLS)
         found = pd.concat([interval(heights(rows)) for rows in stretches]).set_axis(table.index)
-        found = asked.scale.value(self._series.baseline + found)
+        found = options.scale.value(self._series.baseline + found)
         found[["lower", "upper"]] = np.sort(found[["lower", "upper"]], axis=1)
         return found
 
     def _find(self, table: Table) -> np.ndarray:
         """The place among the fitted subjects of each row's."""
-        name = str(self._problem.description.subject)
+        name = str(self._encoded.options.subject)
         given = table.values(name, as_factor=True)
         places = self._labels.get_indexer(pd.Index(list(given)))
         as_text = self._labels.astype(str).get_indexer(pd.Index(given.astype(str)))
@@ -313,7 +318,7 @@ class KineticsFit(Fit):
         return super()._verdict() + ("" if self.converged or not self.draws else advice)
 
     def _heading(self) -> list[str]:
-        return describing.heading(self._problem)
+        return describing.heading(self._encoded)
 
     def _sections(self) -> Sequence[tuple[str, pd.DataFrame]]:
         [(_, table)] = super()._sections()
@@ -322,7 +327,7 @@ class KineticsFit(Fit):
             shares = self.identifiability()["narrowing"]
             table["narrowing"] = ["" if np.isnan(x) else f"{round(100 * x)}%" for x in shares]
         if self.draws and 0 < sum(len(each) - 1 for each in self._levels.values()) <= MOST_GROUPS:
-            differences: Any = self.contrasts().xs("difference", level="measure")
+            differences = self.contrasts().xs("difference", level="measure")
             for title, own in differences.groupby(level="contrast", sort=False):
                 text = for_reading(own.droplevel("contrast").drop(columns="p_greater"))
                 text["p_greater"] = own["p_greater"].map("{:.3f}".format).to_numpy()
@@ -335,23 +340,23 @@ class KineticsFit(Fit):
         if not self.draws:
             return super()._plots()
         kinds: dict[str, Callable[..., Figure]] = {"subjects": self._plot_subjects}
-        if not self._problem.beliefs.model.lone:
+        if not self._encoded.spec.model.single:
             kinds["population"] = self._plot_population
         if densities := {n: narrowing.prior_density(q) for n, q in self._prior_quantiles.items()}:
             kinds["prior"] = lambda: plots.prior_and_posterior(self.draws, densities)
         return kinds | super()._plots()
 
-    def _plot_subjects(self, subjects: Iterable[Any] | None = None) -> "Figure":
+    def _plot_subjects(self, subjects: Iterable[Hashable] | None = None) -> "Figure":
         """By default the first twelve."""
         from mismeasure.trajectories.results import plots
 
         chosen = np.arange(min(12, len(self._labels)))
-        if subjects is not None and (name := self._problem.description.subject):
+        if subjects is not None and (name := self._encoded.options.subject):
             named = list(subjects) if pd.api.types.is_list_like(subjects) else [subjects]
             if not 0 < len(named) <= MOST_PANELS:
                 raise InputError(f"Name from 1 to {MOST_PANELS} subjects to plot.")
             chosen = self._find(Table({name: named}, [name]))
-        return plots.subjects(self._problem, self._joint.at_most(2000), self._chances, chosen)
+        return plots.subjects(self._encoded, self._joint.at_most(2000), self._chances, chosen)
 
     def _plot_population(self) -> "Figure":
         """A curve for each level of the first factor, if there is one."""
@@ -360,16 +365,16 @@ class KineticsFit(Fit):
         groups = {"all subjects": self._medians({})}
         for name, levels in list(self._levels.items())[:1]:
             groups = {f"{name} {_shown(x)}": self._medians({name: x}) for x in levels[:MOST_GROUPS]}
-        return plots.population(self._problem, self._joint, groups)
+        return plots.population(self._encoded, self._joint, groups)
 
     def _arviz_groups(self) -> dict[str, dict[str, np.ndarray]]:
         groups, series = super()._arviz_groups(), self._series
         cells = self._population["sigma"].size * len(series.time)
-        if self._keep_every == 1 and cells <= 32 * MOST_CELLS and self._problem.description.censor:
+        if self._keep_every == 1 and cells <= 32 * MOST_CELLS and self._encoded.options.censor:
             logs = self._joint.log_likelihoods(series)
             groups["log_likelihood"] = {"reading": logs[..., np.argsort(series.rows)]}
         return groups
 
 
-def _shown(level: Any) -> str:
+def _shown(level: object) -> str:
     return f"{level:g}" if isinstance(level, float) else str(level)

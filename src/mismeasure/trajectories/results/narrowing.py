@@ -1,7 +1,6 @@
 """How far the data have narrowed each parameter from its prior."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +9,7 @@ from jax import Array
 
 from mismeasure.engine.batching import batched, repeat
 from mismeasure.engine.compiling import Effort
-from mismeasure.trajectories.inputs.priors import FALSE, Beliefs
+from mismeasure.trajectories.inputs.priors import FALSE, Specification
 from mismeasure.trajectories.inputs.series import Scales
 from mismeasure.trajectories.model.kinetics import TRAITS
 from mismeasure.trajectories.model.priors import Priors
@@ -24,20 +23,18 @@ def _quantiles(priors: Priors) -> Array:
     return jnp.hstack([each.values(each.quantiles(jnp.array(_PROBABILITIES))) for each in priors])
 
 
-def prior_quantiles(beliefs: Beliefs, scales: Scales) -> dict[str, np.ndarray]:
+def prior_quantiles(spec: Specification, scales: Scales) -> dict[str, np.ndarray]:
     """At each tenth of a percent, for each parameter of the summary that has a proper prior."""
-    [found] = batched(_quantiles, width=1, effort=Effort.LEAST)(repeat(beliefs.priors(scales), 1))
-    quantiles = dict(
-        zip((name for block in beliefs.blocks for name in block), found.T, strict=True)
-    )
-    if share := beliefs.model.share:  # the other weight varies too little to matter here
+    [found] = batched(_quantiles, width=1, effort=Effort.LEAST)(repeat(spec.priors(scales), 1))
+    quantiles = dict(zip((name for block in spec.blocks for name in block), found.T, strict=True))
+    if share := spec.model.share:  # the other weight varies too little to matter here
         [other] = set(FALSE) - {share}
         quantiles[share] = quantiles[share] * (1 - quantiles[other].mean())
-    flat = [name for name, choice in beliefs.chosen.items() if choice.prior is None]
-    return {name: quantiles[name] for name in beliefs.parameters if name not in flat}
+    flat = [name for name, choice in spec.chosen.items() if choice.prior is None]
+    return {name: quantiles[name] for name in spec.parameters if name not in flat}
 
 
-def prior_density(quantiles: np.ndarray) -> Callable[[np.ndarray], Any]:
+def prior_density(quantiles: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     return lambda grid: np.gradient(np.interp(grid, quantiles, _PROBABILITIES), grid)
 
 

@@ -2,16 +2,18 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import pandas as pd
+from formulaic import SimpleFormula
 
 from mismeasure.errors import InputError
 from mismeasure.formulas.encoding import Encoder, read_covariates
+from mismeasure.formulas.expressions import Expression
 from mismeasure.tables.table import Table
-from mismeasure.trajectories.inputs.priors import Beliefs, read_beliefs
+from mismeasure.trajectories.inputs.priors import Specification, read_priors
 from mismeasure.trajectories.inputs.series import Series, highest, is_indicator
 from mismeasure.trajectories.inputs.times import Times, read_times
 from mismeasure.trajectories.inputs.values import (
@@ -30,8 +32,8 @@ _NEEDED_WITHOUT_POSITIVES = (*TRAITS, "sigma", "false_positive_mean", "peak_time
 
 class Covariates(NamedTuple):
     text: str
-    terms: Any
-    factors: dict[str, Any]
+    terms: SimpleFormula
+    factors: dict[str, Expression]
 
     @property
     def columns(self) -> list[str]:
@@ -39,7 +41,7 @@ class Covariates(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Description:
+class Options:
     """What the user said about the data."""
 
     value: str
@@ -60,14 +62,14 @@ class Description:
 
 
 @dataclasses.dataclass(frozen=True)
-class KineticsProblem:
+class Encoded:
     table: Table
-    description: Description
+    options: Options
     times: Times
     labels: pd.Index  # of subjects
     encoder: Encoder | None
     covariates: pd.DataFrame  # one row for each of the table's
-    beliefs: Beliefs
+    spec: Specification
     series: dict[int, Series]  # of each sound group
     dropped: dict[str, int]  # rows, by cause
     never_positive: np.ndarray  # the code of each subject left out for having no highest reading
@@ -88,32 +90,28 @@ class KineticsProblem:
     def _stack(self, groups: list[int]) -> Cohort:
         members = [self.series[group] for group in groups]
         sizes = tuple(np.max([series.sizes for series in members], axis=0))
-        if self.beliefs.model.lone:
+        if self.spec.model.single:
             sizes = (1, *sizes[1:])
+        spec = self.spec
         cohorts = [
-            each.cohort(
-                self.beliefs.priors(each.scales),
-                sizes,
-                self.beliefs.learns_timing,
-            )
-            for each in members
+            one.cohort(spec.priors(one.scales), sizes, spec.learns_timing) for one in members
         ]
         return jax.tree.map(lambda *leaves: np.stack(leaves), *cohorts)
 
 
-def build_problem(asked: Description, table: Table, priors: Mapping[str, Any]) -> KineticsProblem:
-    results = read_results(table, asked.value, asked.lod, asked.scale)
-    times = read_times(table, asked.time)
-    codes, labels = _read_subjects(table, asked.subject)
+def encode(options: Options, table: Table, priors: Mapping[str, object]) -> Encoded:
+    results = read_results(table, options.value, options.lod, options.scale)
+    times = read_times(table, options.time)
+    codes, labels = _read_subjects(table, options.subject)
     units = pd.factorize(table.group * (len(labels) + 1) + codes, sort=True)[0]
     tested = np.where(codes >= 0, times.values, np.nan)
-    refuse_disguised_non_detects(table, asked.value, results, tested, units)
-    frame = _subjects_covariates(table, asked.covariates, units, codes >= 0)
+    refuse_disguised_non_detects(table, options.value, results, tested, units)
+    frame = _subjects_covariates(table, options.covariates, units, codes >= 0)
 
     gaps = {
-        f"with no result in {asked.value}, as missing tests": np.isnan(results.level),
-        f"with no {asked.time}": np.isnan(times.values),
-        f"with no {asked.subject}": codes < 0,
+        f"with no result in {options.value}, as missing tests": np.isnan(results.level),
+        f"with no {options.time}": np.isnan(times.values),
+        f"with no {options.subject}": codes < 0,
     }
     gaps |= {f"of subjects with no {name}": each.isna().to_numpy() for name, each in frame.items()}
     used, dropped = ~table.faulty, {}
@@ -125,31 +123,33 @@ def build_problem(asked: Description, table: Table, priors: Mapping[str, Any]) -
         causes = "; ".join(f"{count:,} {cause}" for cause, count in dropped.items())
         raise InputError(next(iter(table.faults.values()), f"No row is complete: {causes}."))
     unseen = np.zeros(len(table), bool)
-    if asked.centre:  # then a subject with no highest reading has no clock
+    if options.centre:  # then a subject with no highest reading has no clock
         unseen = used & ~np.isin(units, units[used & (results.level > results.limit)])
     never_positive = codes[unseen][np.unique(units[unseen], return_index=True)[1]]
 
     rows = np.flatnonzero(used & ~unseen)
     rows = rows[np.lexsort((results.level[rows], times.values[rows], units[rows]))]
-    encoder, design = _encode(table, asked.covariates, frame, rows, units)
+    encoder, design = _design(table, options.covariates, frame, rows, units)
     by_group = np.split(rows, np.searchsorted(table.group[rows], range(1, len(table.labels))))
-    beliefs = read_beliefs(
+    spec = read_priors(
         priors,
         encoder.names[1:] if encoder else [],
         one_subject=all(len(np.unique(codes[own])) <= 1 for own in by_group),
-        censor=asked.censor,
+        censor=options.censor,
     )
     series = {}
     for group, own in enumerate(by_group):
         if not len(own):
-            table.fail(group, _no_positives(asked) if used[table.group == group].any() else _EMPTY)
+            table.fail(
+                group, _no_positives(options) if used[table.group == group].any() else _EMPTY
+            )
         if group not in table.faults:
-            series[group] = _series(asked, own, codes, results, times, design)
-            if fault := _fault(asked, series[group], beliefs):
+            series[group] = _series(options, own, codes, results, times, design)
+            if fault := _fault(options, series[group], spec):
                 table.fail(group, fault)
                 del series[group]
-    return KineticsProblem(
-        table, asked, times, labels, encoder, frame, beliefs, series, dropped, never_positive
+    return Encoded(
+        table, options, times, labels, encoder, frame, spec, series, dropped, never_positive
     )
 
 
@@ -186,8 +186,12 @@ def _subjects_covariates(
     return first
 
 
-def _encode(
-    table: Table, covariates: Covariates | None, frame: pd.DataFrame, rows: Any, units: np.ndarray
+def _design(
+    table: Table,
+    covariates: Covariates | None,
+    frame: pd.DataFrame,
+    rows: np.ndarray,
+    units: np.ndarray,
 ) -> tuple[Encoder | None, np.ndarray]:
     """The design, as (column, row of the table). Splines and scalings count each subject once."""
     if covariates is None or not len(rows):
@@ -212,14 +216,19 @@ def _encode(
 
 
 def _series(
-    asked: Description, rows: Any, codes: np.ndarray, results: Results, times: Times, design: Any
+    options: Options,
+    rows: np.ndarray,
+    codes: np.ndarray,
+    results: Results,
+    times: Times,
+    design: np.ndarray,
 ) -> Series:
     own, first, subject = np.unique(codes[rows], return_index=True, return_inverse=True)
     level, limit, time = results.level[rows], results.limit[rows], times.values[rows]
     origins = np.full(len(own), time.min() if times.are_dates else 0.0)
-    if asked.centre:
+    if options.centre:
         origins = time[highest(np.where(level > limit, level, -np.inf), subject)]
-    baseline = results.stated_limit[rows].min() if asked.baseline is None else asked.baseline
+    baseline = results.stated_limit[rows].min() if options.baseline is None else options.baseline
     design = design[:, rows[first]]
     centres = np.where(is_indicator(design), 0, design.mean(axis=1))
     return Series(
@@ -236,22 +245,23 @@ def _series(
     )
 
 
-def _no_positives(asked: Description) -> str:
-    side = "below" if asked.scale.name == "ct" else "above"
+def _no_positives(options: Options) -> str:
+    value, scale = options.value, options.scale.name
+    side = "below" if scale == "ct" else "above"
     return (
-        f"No reading of {asked.value} is {side} the limit, so there is no trajectory to fit. Check "
-        f"that lod is in the units of {asked.value}, and that scale={asked.scale.name!r} is right."
+        f"No reading of {value} is {side} the limit, so there is no trajectory to fit. Check "
+        f"that lod is in the units of {value}, and that scale={scale!r} is right."
     )
 
 
-def _fault(asked: Description, series: Series, beliefs: Beliefs) -> str | None:
+def _fault(options: Options, series: Series, spec: Specification) -> str | None:
     if not series.detected.any():  # then only the user's priors can give the trajectory's size
-        given = beliefs.chosen.keys() >= set(_NEEDED_WITHOUT_POSITIVES)
-        return None if given else _no_positives(asked)
+        given = spec.chosen.keys() >= set(_NEEDED_WITHOUT_POSITIVES)
+        return None if given else _no_positives(options)
     if series.height[series.detected].max() <= 0:
         return (
             "No reading goes beyond the baseline, from which trajectories rise. Check that "
-            f"baseline is in the units of {asked.value}."
+            f"baseline is in the units of {options.value}."
         )
     if len(series.codes) > MOST_SUBJECTS:
         return (
@@ -260,7 +270,7 @@ def _fault(asked: Description, series: Series, beliefs: Beliefs) -> str | None:
         )
     lengths = np.linalg.norm(series.design, axis=1, keepdims=True)
     design = series.design / np.where(lengths > 0, lengths, 1)
-    for size, name in enumerate(beliefs.columns, 2):
+    for size, name in enumerate(spec.columns, 2):
         if np.linalg.matrix_rank(design[:size], tol=1e-8) < size:
             return (
                 f"Among these subjects {name} is constant, or repeats the terms before it. Remove "
