@@ -35,7 +35,7 @@ class Effort(enum.Enum):
     @classmethod
     def worth(cls, work: int, alone: bool) -> "Effort":
         """Code is optimised the more, the more numbers it works through for each data set."""
-        light, heavy = (30_000, 25_000_000) if alone else (15_000, 1_000_000)
+        light, heavy = (30_000, 4_000_000) if alone else (15_000, 1_000_000)
         return cls.LEAST if work < light else cls.SOME if work < heavy else cls.MOST
 
 

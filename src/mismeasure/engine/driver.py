@@ -148,16 +148,20 @@ class _Attempt:
     def audits(self) -> bool:
         return type(self.model).audit is not Model.audit
 
+    def _cost(self, stage: Callable[..., PyTree]) -> int:
+        """A stage's work, as `Effort.worth` counts it."""
+        if stage is not stages.run:
+            return self.work * (2 if stage is stages.audit else 10) * (1 if self.run.alone else 30)
+        if self.run.alone:  # a chain's own steps cost something, however light the model
+            return 80 * (self.work + 400 * self.sampler.sequential)
+        return 2**11 * (self.work + 500)
+
     def _call(
         self, function: Callable[..., PyTree], *static: Hashable, width: int
     ) -> Callable[..., PyTree]:
-        if function is stages.run:
-            evaluations = self.block_size * (1 if self.run.alone else 64)
-        else:
-            evaluations = 30
-            if on_cpu() and width == self.sampler.widest > 1:  # these hold far fewer numbers
-                width = self._lanes(4 * width)
-        effort = Effort.worth(max(self.work, 500) * evaluations, self.run.alone)
+        effort = Effort.worth(self._cost(function), self.run.alone)
+        if function is not stages.run and on_cpu() and width == self.sampler.widest > 1:
+            width = self._lanes(4 * width)  # these hold far fewer numbers
         return batched(
             function, *static, width=width, effort=effort, alone=self.run.alone, stay=True
         )
@@ -206,7 +210,8 @@ class _Attempt:
         while groups:
             group = groups.pop()
             narrows = group.width > narrow and not self.run.draws
-            self._advance(group, group.due.min(initial=usual if narrows else self.most_blocks), bar)
+            due = int(group.due.min())
+            self._advance(group, min(due, int(usual)) if narrows else due, bar)
             group = group.part(~self._review(group, result, extremes))
             if narrows and group.blocks >= usual:
                 starts = range(0, len(group.rows), narrow)
@@ -233,7 +238,8 @@ class _Attempt:
         )
         while group.blocks < blocks:
             warming = min(group.warming, room)
-            new = min(blocks - group.blocks, room) if warming == group.warming else 0
+            spare = room - warming if room == 1 else room * (warming == group.warming)
+            new = min(blocks - group.blocks, spare)
             adapting = group.warming + (sampler.refits - group.blocks) * (self.run.warmup is None)
             counts = np.tile([warming + new, warming, adapting], (batch_size(group.state), 1))
             group.state, block = run(group.data, group.state, counts)

@@ -57,6 +57,8 @@ def run(
         lambda each: jnp.zeros((*each.shape[:-1], room * each.shape[-1]), each.dtype),
         step.eval_shape(data, state)[1],
     )
+    if room == 1:  # then `blocks` is 1 too, and a loop would only add to the compiling
+        return iterate(jnp.zeros_like(blocks), (state, empty))
     return jax.lax.fori_loop(0, blocks, iterate, (state, empty))
 
 
