@@ -41,7 +41,7 @@ def rough_efficiency(blocks: Sequence[Block], rows: np.ndarray) -> np.ndarray:
     return _examine(_rough_efficiency, (), blocks, rows)
 
 
-def joined(blocks: Sequence[Block], rows: Any, length: int | None = None) -> Block:
+def joined(blocks: Sequence[Block], rows: np.ndarray | None, length: int | None = None) -> Block:
     whole = concatenate([take(block, rows) for block in blocks], axis=-1)
     return take(whole, (..., slice(length))) if length else whole
 
@@ -55,7 +55,7 @@ def _examine(
     blocks = [block._replace(latent=None) for block in blocks]
     if not on_cpu():  # every row is examined, since each new shape would be compiled
         return take(to_host(on_device(_each, function, static)(blocks)), rows)
-    step = max(1, 2**16 // _numbers(blocks))  # a few data sets at a time stay in the cache
+    step = max(1, 2**15 // _numbers(blocks))  # a few data sets at a time stay in the cache
     with np.errstate(all="ignore"):  # a chain that never moved gives NaN, and fails every check
         return concatenate(
             [

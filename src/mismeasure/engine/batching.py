@@ -18,7 +18,7 @@ from jax import Array
 from tqdm import tqdm
 
 from mismeasure.engine.base import PyTree
-from mismeasure.engine.compiling import Effort, Signature, compiled
+from mismeasure.engine.compiling import Effort, Mapping, Signature, compiled
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -113,11 +113,11 @@ def _device() -> jax.Device:
     return getattr(_WORKER, "device", None) or jax.local_devices()[0]
 
 
-def _call(signature: Signature, leaves: list[Array]) -> PyTree:
+def _call(signature: Signature, leaves: list[Array], count: int = 0) -> PyTree:
     if hasattr(_WORKER, "stopping") and _WORKER.stopping.is_set():
         raise CancelledError
     with jax.enable_x64(True):
-        return compiled(signature)(leaves)
+        return compiled(signature)(leaves, np.int32(count))
 
 
 def on_device(function: Callable[..., Result], *static: Hashable) -> Callable[..., Result]:
@@ -126,10 +126,8 @@ def on_device(function: Callable[..., Result], *static: Hashable) -> Callable[..
     def call(*arguments: PyTree) -> Result:
         leaves, structure = jax.tree.flatten(arguments)
         shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-        return _call(
-            Signature(function, static, structure, shapes, Effort.SOME, False, _device(), False),
-            leaves,
-        )
+        manner = Effort.SOME, False, _device(), Mapping.WHOLE
+        return _call(Signature(function, static, structure, shapes, *manner), leaves)
 
     return call
 
@@ -141,6 +139,7 @@ def batched(
     effort: Effort = Effort.SOME,
     alone: bool = False,
     stay: bool = False,
+    mapping: Mapping = Mapping.TOGETHER,
 ) -> Callable[..., PyTree]:
     """Compile `function(*static, *one data set)`, and apply it to `width` data sets at a time.
 
@@ -153,12 +152,15 @@ def batched(
         (leaves, structure), pieces = jax.tree.flatten(batch), []
         size = len(leaves[0])
         shapes = tuple(((width, *leaf.shape[1:]), leaf.dtype) for leaf in leaves)
-        signature = Signature(function, static, structure, shapes, effort, alone, _device())
+        signature = Signature(
+            function, static, structure, shapes, effort, alone, _device(), mapping
+        )
         for first in range(0, size, width):
             index: slice | np.ndarray = slice(first, first + width)
             if first + width > size:
                 index = np.minimum(np.arange(first, first + width), size - 1)
-            pieces.append(_call(signature, leaves if size == width else take(leaves, index)))
+            own = leaves if size == width else [leaf[index] for leaf in leaves]
+            pieces.append(_call(signature, own, min(width, size - first)))
         if stay and not on_cpu():
             return concatenate(pieces)
         joined = concatenate(to_host(pieces))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.stages import Compiled
 
 from mismeasure.engine.base import PyTree
@@ -39,6 +40,14 @@ class Effort(enum.Enum):
         return cls.LEAST if work < light else cls.SOME if work < heavy else cls.MOST
 
 
+class Mapping(enum.Enum):
+    """How a function meets a batch."""
+
+    TOGETHER = enum.auto()  # under `vmap`
+    IN_TURN = enum.auto()  # in a loop that skips the padding, and where none waits for another
+    WHOLE = enum.auto()  # it is a function of the batch
+
+
 class Signature(NamedTuple):
     """Everything that compiled code depends on."""
 
@@ -49,10 +58,11 @@ class Signature(NamedTuple):
     effort: Effort
     alone: bool  # then it may spread over the cores, which in a batch are busy
     device: jax.Device  # it must be the thread's default
-    mapped: bool = True  # else the function is of the whole batch
+    mapping: Mapping = Mapping.TOGETHER
 
 
 def compiled(signature: Signature) -> Compiled:
+    """The program takes the list of leaves, and how many of their rows are not padding."""
     with _LOOKING_UP:
         compiling, program = _program(signature)
     with compiling:  # or two threads would each compile it
@@ -71,18 +81,41 @@ def _compile(signature: Signature) -> Compiled:
     def one(leaves: list[jax.Array]) -> PyTree:
         return function(*static, *jax.tree.unflatten(structure, leaves))
 
-    def only(leaves: list[jax.Array]) -> PyTree:
-        # A batch of one needs no vmap, and traces and runs faster without it.
-        found = one([leaf[0] for leaf in leaves])
-        return jax.tree.map(lambda array: jnp.asarray(array)[None], found)
+    def mapped(leaves: list[jax.Array], count: jax.Array) -> PyTree:
+        if signature.mapping is Mapping.WHOLE:
+            return one(leaves)
+        if len(leaves[0]) == 1:  # it traces and runs faster without vmap
+            found = one([leaf[0] for leaf in leaves])
+            return jax.tree.map(lambda array: jnp.asarray(array)[None], found)
+        if signature.mapping is Mapping.TOGETHER:
+            return jax.vmap(one)(leaves)
+        return _in_turn(one, leaves, count)
 
-    mapped = one if not signature.mapped else only if shapes[0][0][0] == 1 else jax.vmap(one)
     # With every argument kept, a program's text says all that it does.
     program = jax.jit(mapped, keep_unused=True)
     # Philox has no loop, so it is twice as fast as the default generator to run and to compile.
     with ONE_AT_A_TIME, jax.default_prng_impl("philox4x32"):
-        traced = program.trace([jax.ShapeDtypeStruct(*each) for each in shapes])
+        traced = program.trace([jax.ShapeDtypeStruct(*each) for each in shapes], np.int32(0))
     return compile_or_load(traced.lower(), _options(signature), signature.device)
+
+
+def _in_turn(function: Callable[..., PyTree], leaves: list[jax.Array], count: jax.Array) -> PyTree:
+    @jax.jit  # so that it is traced once
+    def one(row: jax.Array, leaves: list[jax.Array]) -> PyTree:
+        return function([jax.lax.dynamic_index_in_dim(leaf, row, 0, False) for leaf in leaves])
+
+    def fill(row: jax.Array, results: PyTree) -> PyTree:
+        return jax.tree.map(
+            lambda whole, new: jax.lax.dynamic_update_index_in_dim(whole, new, row, 0),
+            results,
+            one(row, leaves),
+        )
+
+    empty = jax.tree.map(
+        lambda each: jnp.zeros((len(leaves[0]), *each.shape), each.dtype),
+        one.eval_shape(count, leaves),
+    )
+    return jax.lax.fori_loop(0, count, fill, empty)
 
 
 def _options(signature: Signature) -> Options:

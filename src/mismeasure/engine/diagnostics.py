@@ -49,7 +49,9 @@ def summarise(draws: Any) -> Any:
 def rough_efficiency(draws: Any) -> Any:
     """ESS per draw if the chains were AR(1): a cheap first guess at how long to run."""
     xp = draws.__array_namespace__()
-    jump = xp.mean(xp.diff(draws, axis=-1) ** 2, axis=(-2, -1)) / xp.var(draws, axis=(-2, -1))
+    centred = draws.reshape(*draws.shape[:-2], -1) - draws.mean((-2, -1))[..., None]
+    steps = xp.diff(draws, axis=-1).reshape(*draws.shape[:-2], -1)
+    jump = xp.vecdot(steps, steps) / xp.vecdot(centred, centred) / (1 - 1 / draws.shape[-1])
     return jump / (4 - jump)
 
 

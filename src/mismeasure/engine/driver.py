@@ -23,7 +23,7 @@ from mismeasure.engine.batching import (
     take,
     to_host,
 )
-from mismeasure.engine.compiling import Effort
+from mismeasure.engine.compiling import Effort, Mapping
 from mismeasure.engine.ladder import climb
 from mismeasure.engine.mode import find_mode, stay_at_start
 
@@ -149,21 +149,24 @@ class _Attempt:
         return type(self.model).audit is not Model.audit
 
     def _cost(self, stage: Callable[..., PyTree]) -> int:
-        """A stage's work, as `Effort.worth` counts it."""
-        if stage is not stages.run:
-            return self.work * (2 if stage is stages.audit else 10) * (1 if self.run.alone else 30)
-        if self.run.alone:  # a chain's own steps cost something, however light the model
+        """A stage's work, as `Effort.worth` counts it. A batch's code is run many times over."""
+        if not self.run.alone:
+            return (self.work + 500) * (2**11 if stage is stages.run else 30)
+        if stage is stages.run:  # a chain's own steps cost something, however light the model
             return 80 * (self.work + 400 * self.sampler.sequential)
-        return 2**11 * (self.work + 500)
+        return self.work * (30 if stage is stages.begin else 2)
 
     def _call(
         self, function: Callable[..., PyTree], *static: Hashable, width: int
     ) -> Callable[..., PyTree]:
         effort = Effort.worth(self._cost(function), self.run.alone)
-        if function is not stages.run and on_cpu() and width == self.sampler.widest > 1:
-            width = self._lanes(4 * width)  # these hold far fewer numbers
+        # A block of proposals fills a core's vectors by itself.
+        in_turn = on_cpu() and not self.sampler.sequential
+        if in_turn and function is not stages.run and width == self.sampler.widest:
+            width *= 4  # their results are far smaller
+        mapping, alone = Mapping.IN_TURN if in_turn else Mapping.TOGETHER, self.run.alone
         return batched(
-            function, *static, width=width, effort=effort, alone=self.run.alone, stay=True
+            function, *static, width=width, effort=effort, alone=alone, stay=True, mapping=mapping
         )
 
     def __call__(self, width: int, data: PyTree, keys: np.ndarray) -> Posterior:
