@@ -14,7 +14,7 @@ from numpyro.infer import init_to_feasible
 
 from mismeasure.custom.model import Constants, Inputs, LogDensity, NumPyroModel
 from mismeasure.custom.tracing import fingerprint, traced_as
-from mismeasure.engine import driver, markov
+from mismeasure.engine import driver, hamiltonian, markov
 from mismeasure.engine.batching import keys_for, repeat, take
 from mismeasure.engine.compiling import ONE_AT_A_TIME
 from mismeasure.engine.diagnostics import STATISTICS
@@ -29,6 +29,7 @@ MOST_FOR_INDEPENDENCE, MOST_FOR_MODE, MOST_PARAMETERS = 30, 200, 20_000
 _COLD = (markov.COLD_NUTS, markov.CAUTIOUS_COLD_NUTS)
 _SAMPLERS = {
     "auto": (INDEPENDENCE, markov.NUTS, *_COLD),
+    "hmc": (hamiltonian.COLD_HMC, hamiltonian.CAUTIOUS_COLD_HMC),
     "nuts": (markov.NUTS, *_COLD),
     "rwm": (markov.RANDOM_WALK, markov.COLD_RANDOM_WALK),
     "independence": (INDEPENDENCE, CAUTIOUS_INDEPENDENCE),

@@ -66,21 +66,12 @@ def start(
 ) -> State:
     """`target` is the acceptance rate that the step size is tuned to."""
     key, scattering = jax.random.split(key)
-    size = len(mode.position)
-    scatter = _coloured(jax.random.normal(scattering, (chains, 1, size)), mode.root)
-    if model.dispersal and mode.root.ndim == 1:
-        # In opposite pairs, so that chains reach the modes on either side, and R-hat shows them.
-        pairs = jax.random.normal(scattering, ((chains + 1) // 2, 1, size)) * model.dispersal
-        scatter = jnp.concatenate([pairs, -pairs])[:chains]
-        heights = jax.lax.map(
-            lambda shift: model.log_density(mode.position + shift[0], data), scatter
-        )
-        scatter *= jnp.isfinite(heights)[:, None, None]
+    positions = mode.scattered(scattering, chains, model, data)
     return State(
         key=key,
         shape=Shape.at(mode) if mode.root.ndim == 2 else Spread.at(mode),
         root=mode.root,
-        positions=jnp.tile(mode.position + jnp.clip(scatter, -2, 2), (1, BLOCK_LENGTH, 1)),
+        positions=jnp.tile(positions[:, None], (1, BLOCK_LENGTH, 1)),
         tuner=jax.vmap(_start_tuning)(jnp.full(chains, 0.5, float)),
         target=target,
         thinning=thinning,
@@ -120,13 +111,18 @@ def advance(kernel: Kernel, model: Model, data: PyTree, state: State) -> tuple[S
         (keys[1:], state.positions[:, -1], state.tuner),
         batch_size=None if on_cpu() else len(state.positions),
     )
+    state = state._replace(key=keys[0], positions=positions, tuner=tuner)
+    return state, block_of(model, data, positions, divergent)
+
+
+def block_of(model: Model, data: PyTree, positions: Array, divergent: Array) -> Block:
+    """From positions as (chain, draw, coordinate)."""
 
     def over_draws(function: Callable[[Array, PyTree], PyTree], every: int) -> PyTree:
         over_chain = jax.vmap(lambda position: function(position, data), out_axes=-1)
         return jax.vmap(over_chain, out_axes=-2)(positions[:, ::every])
 
-    state = state._replace(key=keys[0], positions=positions, tuner=tuner)
-    return state, Block(over_draws(model.report, 1), divergent, latent=over_draws(model.latent, 4))
+    return Block(over_draws(model.report, 1), divergent, latent=over_draws(model.latent, 4))
 
 
 def adapt(state: State, blocks_left: Array) -> State:

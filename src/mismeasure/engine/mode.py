@@ -31,6 +31,18 @@ class Mode(NamedTuple):
     converged: Array
     status: Array  # OK even when not converged, as at a kink, since a sampler may still start here
 
+    def scattered(self, key: Array, chains: int, model: Model, data: PyTree) -> Array:
+        """Where chains start: around the mode, wherever the density is finite."""
+        noise = jax.random.normal(key, (chains, len(self.position)))
+        shifts = noise @ self.root.T if self.root.ndim == 2 else noise * self.root
+        if model.dispersal and self.root.ndim == 1:
+            # In opposite pairs, so that chains reach the modes on either side.
+            pairs = noise[: (chains + 1) // 2] * model.dispersal
+            shifts = jnp.concatenate([pairs, -pairs])[:chains]
+        positions = self.position + jnp.clip(shifts, -2, 2)
+        heights = jax.lax.map(lambda position: model.log_density(position, data), positions)
+        return jnp.where(jnp.isfinite(heights)[:, None], positions, self.position)
+
 
 def find_mode(model: Model, data: PyTree, exact: bool = False) -> tuple[Mode, Array]:
     """The mode, and the model's parameters where each coordinate is 2 SDs either side of it.

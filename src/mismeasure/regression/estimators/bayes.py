@@ -6,6 +6,7 @@ import numpy as np
 
 from mismeasure.engine import diagnostics, driver
 from mismeasure.engine.base import Sampler
+from mismeasure.engine.hamiltonian import CAUTIOUS_HMC, HMC
 from mismeasure.engine.independence import CAUTIOUS_INDEPENDENCE, INDEPENDENCE
 from mismeasure.engine.markov import CAUTIOUS_NUTS, NUTS, RANDOM_WALK
 from mismeasure.regression import gibbs
@@ -17,7 +18,8 @@ from mismeasure.regression.structure import Structure
 
 # Each is tried on the data sets that the one before it failed.
 SAMPLERS: dict[str, Sequence[Sampler]] = {
-    "auto": (INDEPENDENCE, CAUTIOUS_INDEPENDENCE, NUTS, CAUTIOUS_NUTS),
+    "auto": (INDEPENDENCE, CAUTIOUS_INDEPENDENCE, HMC, CAUTIOUS_HMC, CAUTIOUS_NUTS),
+    "hmc": (HMC, CAUTIOUS_HMC),
     "nuts": (NUTS, CAUTIOUS_NUTS),
     "gibbs": (gibbs.GIBBS,),
     "rwm": (RANDOM_WALK,),
