@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -127,6 +127,7 @@ def _options(signature: Signature) -> Options:
     options: Options = {
         "xla_backend_optimization_level": level,
         "xla_cpu_use_fusion_emitters": newer,
+        "xla_cpu_prefer_vector_width": 512,  # where the processor has it
         # The YNNPACK library suits large matrices, and halves the speed of small ones.
         "xla_cpu_experimental_ynn_fusion_type": "",
     }
@@ -147,7 +148,7 @@ def _make_room_for_code() -> None:
 
 
 @functools.cache
-def _is_option(name: str, value: str | bool) -> bool:
+def _is_option(name: str, value: Any) -> bool:
     """XLA's options come and go between releases."""
     try:
         jax.jit(lambda: None).lower().compile(compiler_options={name: value})
