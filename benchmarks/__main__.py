@@ -21,7 +21,6 @@ from mismeasure.posterior import plots
 
 PEERS = Path(__file__).parent / "peers"
 COMMAND = [sys.executable, "-m", "mismeasure"]
-CACHE_ALL = "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"
 AGREEMENT = (
     "test_cases.py",
     "trajectories/test_kinetics.py",
@@ -62,6 +61,8 @@ def seconds(*command: Any, **environment: str) -> float:
 
 
 def run_job(name: str, *sizes: int, prefix: Sequence[str] = (), **environment: str) -> list[Any]:
+    """Unless a job is given a cache, it compiles everything, whatever has run before."""
+    environment = environment or {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     command = [*prefix, sys.executable, "-m", "benchmarks.jobs", name, *sizes]
     return json.loads(output(*command, **environment))
 
@@ -127,7 +128,7 @@ def whole_processes(folder: Path, only: list[str]) -> Rows:
 
 def features(folder: Path, only: list[str]) -> Rows:
     """Each feature through each interface. Sizes are rows, or data sets of 250 rows."""
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache"), CACHE_ALL: "0"}
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache")}
     files = {rows: folder / f"{rows}.csv" for rows in ROWS}
     for rows, file in files.items():
         data.regression(rows).to_csv(file, index=False)
@@ -163,7 +164,7 @@ def scaling(folder: Path, only: list[str]) -> Rows:
 
 def throughput(folder: Path, only: list[str]) -> Rows:
     """Converged fits for each second on the clock, in studies sized for the device."""
-    sizes = {"linear study": 65_536, "logistic study": 8192}
+    sizes = {"linear study": 32_768, "logistic study": 4096}
     for name, size in sizes.items():
         if not only or name in only:
             size //= 32 if jax.default_backend() == "cpu" else 1

@@ -47,7 +47,10 @@ def host_share(name: str, size: int) -> dict[str, float]:
         whole.around(jobs.JOBS[name](size))()
     # On an accelerator the diagnostics are among the compiled calls.
     host = whole.seconds - programs.seconds - diagnostics.seconds * batching.on_cpu()
-    return {"calls a chunk": programs.calls / chunks.calls, "host µs a fit": 1e6 * host / size}
+    return {
+        "calls a chunk": programs.calls / chunks.calls,
+        "host microseconds a fit": 1e6 * host / size,
+    }
 
 
 def engine_alone(name: str, size: int) -> float:

@@ -93,7 +93,7 @@ def gather(batch: PyTree, rows: np.ndarray, width: int) -> PyTree:
     if not on_cpu():
         rows = np.pad(rows, (0, width - len(rows)), mode="edge")
     if not np.array_equal(rows, np.arange(batch_size(batch))):
-        on_host = isinstance(jax.tree.leaves(batch)[0], np.ndarray)
+        on_host = on_cpu() or isinstance(jax.tree.leaves(batch)[0], np.ndarray)
         batch = (take if on_host else on_device(take))(batch, rows)
     return batch if on_cpu() else jax.device_put(batch)
 

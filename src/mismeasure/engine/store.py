@@ -50,7 +50,7 @@ def compile_or_load(lowered: Lowered, options: Options, device: jax.Device) -> C
     program = lowered.compile(options)
     # Code that came out of JAX's own cache lacks some of its parts if it is serialised again.
     if not any("cache_hit" in event for event in vars(_THREAD).pop("events")):
-        with contextlib.suppress(OSError, ValueError, RuntimeError):  # such as a full disk
+        with contextlib.suppress(Exception):  # neither a full disk nor odd code stops a fit
             _write(path, serialize(program)[0])
             _evict(folder)
     return program
