@@ -89,6 +89,9 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument(
         "--option", dest="options", action="append", metavar="KEY=VALUE", help="such as copies=500"
     )
+    fit.add_argument(
+        "--as-written", action="store_true", help="only report the tests of the model's assumptions"
+    )
     _add_fitting_arguments(fit, "auto (default), nuts, gibbs, rwm or independence")
 
     kinetics = command(_kinetics, "kinetics", "Fit trajectories with a detection limit to a file.")

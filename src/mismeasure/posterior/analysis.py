@@ -68,6 +68,12 @@ class Estimates:
         self.status[datasets] = np.array([str(each) for each in Status], object)[status]
         self.draws[datasets] = draws
 
+    def of(self, datasets: np.ndarray, parameter: str) -> np.ndarray:
+        """These data sets' estimates of a parameter, with NaN where they have none."""
+        if parameter not in self.parameters:
+            return np.full(len(datasets), np.nan)
+        return self.summary[datasets, self.parameters.index(parameter), 0]
+
     def frame(self, dataset: int) -> pd.DataFrame:
         """One data set's summary, by parameter."""
         table = pd.DataFrame(self.summary[dataset], self.parameters, list(self.statistics))

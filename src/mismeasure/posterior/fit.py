@@ -23,11 +23,14 @@ class Fit:
 
     Attributes:
         status: "ok", or what went wrong.
+        widened: What was relaxed because the data refute it; empty if nothing was.
         draws: Each parameter's posterior draws, as chain × draw. Empty unless the fit is Bayesian.
         sampler: The sampler that made them.
         divergences: How many of NUTS's transitions diverged.
         notes: What was left out of the data, or rests on a prior.
     """
+
+    widened = ""
 
     def __init__(
         self,
@@ -75,6 +78,10 @@ class Fit:
             summary = diagnostics.summarise(np.array(list(values.values()), float))
         return pd.DataFrame(summary, list(values), list(diagnostics.STATISTICS))
 
+    def assumptions(self) -> pd.DataFrame:
+        """Each assumption that was tested. Only regressions have such tests."""
+        return pd.DataFrame(columns=["assumption", "p_value", "action"])
+
     def predict(self, new_data: Any) -> pd.DataFrame:
         raise InputError("This model has no predictions of its own. Compute them from `draws`.")
 
@@ -101,7 +108,9 @@ class Fit:
                 f"{ess.min():,.0f}; largest R-hat {rhat.max():.3f}"
                 + (f"; {self.divergences} divergences." if self.divergences else ".")
             )
-        return ("Converged." if self.converged else f"FLAGGED, {self.status}.") + figures
+        return (
+            "Converged." if self.converged else f"FLAGGED, {self.status.rstrip('.')}."
+        ) + figures
 
     def _heading(self) -> list[str]:
         """Lines that say what was fitted."""

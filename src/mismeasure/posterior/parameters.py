@@ -32,6 +32,9 @@ class Parameters(NamedTuple):
     domain: tuple[float, float] = REAL
     group: Literal["coefficients", "variances"] | None = None  # the key that covers it in `priors`
     takes_prior: bool = True
+    shared_keys: Sequence[str] = ()  # for each, a further key that it may share with others
+    is_hidden: bool = False  # from the summary. Its default prior then holds under every method
+    is_derived: bool = False  # from other slots, so that it has no coordinates of its own
 
 
 def static_field(**arguments: Any) -> Any:
@@ -91,7 +94,7 @@ class DefaultPrior(NamedTuple):
     """`family(*arguments)` on each of a slot's parameters, or on each row of `centring` @ slot."""
 
     family: Callable[..., Distribution]
-    arguments: tuple[Array | float, ...]
+    arguments: tuple[Numbers, ...]
     centring: Array | None = None
 
 

@@ -15,7 +15,8 @@ _SAVED = ("summary.csv", "fit.txt", "draws.nc", "plot-*.png")
 def _as_json(fit: Fit) -> str:
     table = fit.summary().reset_index()
     rows = table.astype(object).where(table.notna(), None).to_dict("records")
-    record = {"converged": fit.converged, "status": fit.status, "notes": fit.notes, "summary": rows}
+    record = {"converged": fit.converged, "status": fit.status, "widened": fit.widened}
+    record |= {"notes": fit.notes, "summary": rows}
     return json.dumps(record, indent=2)
 
 

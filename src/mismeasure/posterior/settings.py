@@ -5,6 +5,8 @@ import numbers
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
+
 from mismeasure.engine.driver import Run
 from mismeasure.errors import InputError
 
@@ -25,6 +27,12 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
             f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}."
         )
     return int(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name}={value!r} must be True or False.")
+    return bool(value)
 
 
 def checked_seed(seed: Any) -> int:

@@ -1,7 +1,9 @@
 """One analysis: a formula and how to fit it, checked once and run on any number of tables."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -20,6 +22,7 @@ from mismeasure.regression.formula.events import eventless_groups
 from mismeasure.regression.formula.padding import Batch
 from mismeasure.regression.formula.parser import Formula, parse_formula
 from mismeasure.regression.formula.priors import GivenPriors, only_fixed
+from mismeasure.regression.review import Chooser, Review
 from mismeasure.tables.table import Table, replicates_table
 
 
@@ -30,6 +33,7 @@ class RegressionAnalysis(Analysis):
     effects: str
     priors: GivenPriors
     estimator: Estimator
+    as_written: bool
 
     @classmethod
     def of(
@@ -43,6 +47,7 @@ class RegressionAnalysis(Analysis):
         effects: str = "time",
         exposure: str | None = None,
         options: object = None,
+        as_written: bool = False,
         ess: int = 1000,
         draws: int | None = None,
         warmup: int | None = None,
@@ -59,6 +64,7 @@ class RegressionAnalysis(Analysis):
             settings.one_of("effects", effects, ("time", "hazard")),
             {key: read_prior(key, value) for key, value in as_mapping(priors).items()},
             estimator.with_options(options),
+            settings.flag("as_written", as_written),
         )
 
     @property
@@ -71,11 +77,10 @@ class RegressionAnalysis(Analysis):
         priors = self.priors if estimator.uses_priors else only_fixed(self.priors)
         return dataclasses.replace(self, estimator=estimator.with_options(options), priors=priors)
 
-    def encode(self, table: Table) -> Encoded:
+    def encode(self, table: Table, formula: Formula | None = None) -> Encoded:
+        arguments = self.family, self.effects, self.priors, self.estimator
         with ONE_AT_A_TIME:
-            return encode(
-                self.formula, table, self.family, self.effects, self.priors, self.estimator
-            )
+            return encode(formula or self.formula, table, *arguments)
 
     def notes(self, encoded: Encoded) -> list[str]:
         """What the user should know was left out."""
@@ -89,17 +94,31 @@ class RegressionAnalysis(Analysis):
         self, data: Replicates, replicates: range, seed: str, keep_draws: bool = False
     ) -> Estimates:
         run = dataclasses.replace(self.estimator.run, keep_draws=keep_draws)
-        own = dataclasses.replace(self, estimator=dataclasses.replace(self.estimator, run=run))
+        own = dataclasses.replace(
+            self,
+            estimator=dataclasses.replace(self.estimator, run=run),
+            as_written=self.as_written or keep_draws,  # a check of calibration is of one model
+        )
         # Terms that learn from the data, as knots do, learn from each replicate by itself.
         step = 1 if self.formula.learns else len(replicates)
         pieces = (slice(first, first + step) for first in range(0, len(replicates), step))
         tables = (replicates_table(take(data, s), replicates[s], self.columns) for s in pieces)
-        return own.solve(list(map(own.encode, tables)), seed)[0]
+        return own.solve(list(map(own.encode, tables)), seed).estimates
 
-    def solve(
-        self, tables: Sequence[Encoded], seed: int | str
-    ) -> tuple[Estimates, Estimate | None]:
-        """Every group of each table in turn, and the last batch's estimates whole."""
+    def departure(self, format_version: int) -> str | None:
+        if format_version > 1:
+            return None
+        if self.formula.learns:
+            return "Knots and scalings are now learnt from each replicate. Use a new folder."
+        calibrated = any(term.part().uses_covariates for term in self.formula.measured)
+        if calibrated and self.formula.covariates and self.estimator.models_error:
+            return "Calibrated error now depends on the covariates. Use a new folder."
+        if not self.as_written:
+            return "Fits now test their assumptions. To fit as before, add as_written=True."
+        return None
+
+    def solve(self, tables: Sequence[Encoded], seed: int | str) -> "Solved":
+        """Every group of each table in turn."""
         firsts = np.cumsum([0, *(len(each.table.labels) for each in tables)])
         keys = keys_for(seed, [label for each in tables for label in each.table.labels])
         faults = {
@@ -107,13 +126,39 @@ class RegressionAnalysis(Analysis):
             for first, each in zip(firsts, tables, strict=False)
             for group, fault in each.table.faults.items()
         }
-        statistics, found = self.estimator.statistics, None
-        estimates = Estimates.blank(len(keys), self._parameters(tables[0]), statistics, faults)
-        for encoded, (groups, datasets) in _merged(tables, firsts):
+        estimates = Estimates.blank(
+            len(keys), self._parameters(tables[0]), self.estimator.statistics, faults
+        )
+        reviews = [
+            (first, r)
+            for first, each in zip(firsts, tables, strict=False)
+            for r in self._choose(each)
+        ]
+        found = None
+        for encoded, (groups, datasets) in _merged(reviews):
             found = self.estimator.estimate(encoded.structure, datasets, keys[groups])
-            draws = None if found.posterior is None else found.posterior.draws
-            estimates.record(groups, self._parameters(encoded), found.summary, found.status, draws)
-        return estimates, found
+            shown = encoded.structure.shown(
+                datasets.priors, self.estimator.slots(encoded.structure)
+            )
+            estimates.record(
+                groups, self._parameters(encoded), found.summary[:, shown], found.status
+            )
+            if self.estimator.run.keep_draws and found.posterior:
+                for group, draws in zip(groups, found.posterior.draws, strict=True):
+                    estimates.draws[group] = None if draws is None else draws[shown]
+        for first, review in reviews:
+            review.conclude(functools.partial(estimates.of, first + review.batch.groups))
+            estimates.widened[first + review.batch.groups] = "; ".join(review.widened)
+            for group, complaint in review.misfits.items():
+                estimates.status[first + group] = f"misfit: {complaint}"
+        return Solved(estimates, [review for _, review in reviews], found)
+
+    def _choose(self, encoded: Encoded) -> Iterable[Review]:
+        if self.as_written:
+            return [Review(encoded, batch, {}) for batch in encoded.batches]
+        return Chooser(self.estimator, self.encode, tuple(self.priors), bool(self.family)).choose(
+            encoded
+        )
 
     def _parameters(self, encoded: Encoded) -> list[str]:
         if names := encoded.parameters(self.estimator.slots(encoded.structure)):
@@ -121,12 +166,18 @@ class RegressionAnalysis(Analysis):
         raise InputError("`priors` fixes every parameter, so there is nothing to estimate.")
 
 
-def _merged(tables: Sequence[Encoded], firsts: np.ndarray) -> Iterator[tuple[Encoded, Batch]]:
-    """The tables' batches, with their groups numbered in turn, and joined where they are alike."""
+class Solved(NamedTuple):
+    estimates: Estimates
+    reviews: list[Review]
+    last: Estimate | None  # the last batch's, whole
+
+
+def _merged(reviews: Iterable[tuple[int, Review]]) -> Iterator[tuple[Encoded, Batch]]:
+    """The batches, with their groups numbered from each table's first, and joined where alike."""
     alike: dict[object, tuple[Encoded, list[Batch]]] = {}
-    for first, encoded in zip(firsts, tables, strict=False):
-        for groups, datasets in encoded.batches:
-            leaves, form = jax.tree.flatten(datasets)
-            key = encoded.structure, *encoded.parameters(), form, *(x.shape[1:] for x in leaves)
-            alike.setdefault(key, (encoded, []))[1].append(Batch(first + groups, datasets))
+    for first, review in reviews:
+        encoded, (groups, datasets) = review.encoded, review.batch
+        leaves, form = jax.tree.flatten(datasets)
+        key = encoded.structure, *encoded.parameters(), form, *(x.shape[1:] for x in leaves)
+        alike.setdefault(key, (encoded, []))[1].append(Batch(first + groups, datasets))
     return ((encoded, concatenate(batches)) for encoded, batches in alike.values())

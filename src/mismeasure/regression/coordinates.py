@@ -45,16 +45,19 @@ class Coordinates(NamedTuple):
 
     def locate(self, structure: Structure, priors: Priors, position: Array) -> tuple[Values, Array]:
         """The parameters at `position`, and the log Jacobian up to a constant."""
-        raw = priors.unpack(structure.slots, position, fixed=False)
+        raw = priors.unpack(structure.sampled, position, fixed=False)
         for j in self.attenuations:
             raw = self._from_spread_and_odds(structure, priors, raw, j)
 
         values, log_jacobian = {}, jnp.zeros(())
-        for slot in structure.slots:
+        for slot in structure.sampled:
             start = self.starts[slot]
             values[slot], change = constrain(raw[slot], priors.limits[slot], start)
             log_jacobian += change
-            if start.whitening is not None and slot != COEFFICIENTS:
+            real = priors.limits[slot].are(Support.REAL)
+            if start.whitening is None and real.any():
+                values[slot] += real * (start.value + start.unit * raw[slot])
+            elif start.whitening is not None and slot != COEFFICIENTS:
                 origin, spread, projection = start.whitening
                 values[slot] += origin + spread @ raw[slot] - projection @ values[slot]
         joint, change = structure.exposure.constrained(values)

@@ -18,6 +18,7 @@ class Replicates(NamedTuple):
     validated: Numbers
     unit: Numbers  # one reading's error variance over τ²
     limit: Numbers = None
+    level: Numbers = None  # (level, row): whether the row is at each level of `by`
 
     @property
     def count(self) -> Numbers:  # type: ignore[override]
@@ -69,7 +70,9 @@ class Readings(NamedTuple):
     best: Numbers  # the true value on validation rows, else the mean of the detected readings
     seen: Numbers  # whether there is one
     noise: Numbers  # its error variance over τ²; `seen` and this have length 1 if all rows agree
-    non_detects: Numbers = None
+    level: Numbers = None
+    shares: Numbers = None  # (later replicate, row): its share of the mean, if it is shifted
+    non_detects: Numbers = None  # (replicate, row) if they are shifted, and else summed to one
     limit: Numbers = None
     unit: Numbers = None  # as in `Replicates`, where there is a limit
 
@@ -80,6 +83,16 @@ class Categories(NamedTuple):
     reading: Numbers
     truth: Numbers
     change: Numbers  # what the columns gain when the covariate goes from 0 to 1
+    level: Numbers = None
+
+    def tally(self) -> tuple[Numbers, Numbers]:
+        """How many validation rows are truly 1 and 0 at each level, and how many are read so."""
+        reading, truth = (each[..., None, :] for each in self[:2])
+        among = (truth == np.array([[1], [0]])) & (reading >= 0)
+        members = 1.0 * by_level(self.level, self.truth**0)
+        shape = *self.truth.shape[:-1], -1
+        count, right = (members @ each.mT for each in (among, among & (reading == truth)))
+        return count.reshape(shape), right.reshape(shape)
 
 
 class Curves(NamedTuple):
@@ -141,6 +154,19 @@ class Dataset(NamedTuple):
     priors: Priors
     stated: tuple[Numbers, ...] = ()  # quantiles of each τ, where a number or a prior gives it
     pattern: Numbers = None  # (pattern, row): rows alike in noise, if they can be compressed
+    described: Numbers = None  # whether a row's columns are its own, if some are not
+
+
+def by_row(values: Numbers, level: Numbers) -> Numbers:
+    """Each row's own, from one value for each level."""
+    return (
+        values[0] if level is None else sum(v * own for v, own in zip(values, level, strict=True))
+    )
+
+
+def by_level(level: Numbers, values: Numbers) -> Numbers:
+    """(level, row): the rows' values, with zeros at the levels that are not theirs."""
+    return values[..., None, :] if level is None else values[..., None, :] * level
 
 
 def mean_over(used: Numbers, values: Numbers) -> Numbers:

@@ -1,5 +1,6 @@
 """Fit a regression to one data set, to many, or by every method."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from mismeasure.regression.estimators import METHODS
 from mismeasure.regression.estimators.simex import SimexOptions
 from mismeasure.regression.results.comparison import Comparison
 from mismeasure.regression.results.fit import RegressionFit
+from mismeasure.regression.review import warnings_of
 from mismeasure.tables.table import Table
 
 
@@ -30,6 +32,7 @@ def fit(
     effects: str = "time",
     exposure: str | None = None,
     options: Mapping[str, Any] | SimexOptions | None = None,
+    as_written: bool = False,
     ess: int = 1000,
     draws: int | None = None,
     warmup: int | None = None,
@@ -50,6 +53,8 @@ def fit(
         effects: "time" for log time ratios, or "hazard" for log hazard ratios.
         exposure: The exposure model's formula, such as `"~ age + sex"`.
         options: SIMEX's settings.
+        as_written: Fit exactly the model that is written, and only report the tests of its
+            assumptions. By default a model that the data refute is widened, or flagged.
         ess: Sample until every parameter has this bulk ESS, and R-hat is 1.01 at most.
         draws: Keep exactly this many draws per chain instead.
         warmup: Iterations per chain to discard first.
@@ -68,6 +73,7 @@ def fit(
         effects=effects,
         exposure=exposure,
         options=options,
+        as_written=as_written,
         ess=ess,
         draws=draws,
         warmup=warmup,
@@ -81,16 +87,17 @@ def fit(
 
 
 def _fit_table(analysis: RegressionAnalysis, table: Table, seed: int) -> RegressionFit:
-    encoded = analysis.encode(table)
-    estimates, whole = analysis.solve([encoded], seed)
+    estimates, [review], whole = analysis.solve([analysis.encode(table)], seed)
     assert whole is not None
     refit = functools.partial(_refit, analysis, table, seed)
-    notes = analysis.notes(encoded)
-    return RegressionFit(encoded, analysis.estimator, estimates, take(whole, 0), notes, refit)
+    notes = analysis.notes(review.encoded) + warnings_of([review], 1)
+    return RegressionFit(
+        review, analysis.estimator, estimates, take(whole, 0), notes, refit, analysis.as_written
+    )
 
 
 def _refit(analysis: RegressionAnalysis, table: Table, seed: int, method: str) -> RegressionFit:
-    return _fit_table(analysis.by(method), table, seed)
+    return _fit_table(dataclasses.replace(analysis.by(method), as_written=True), table, seed)
 
 
 def fit_many(
@@ -98,14 +105,15 @@ def fit_many(
 ) -> pd.DataFrame:
     """Fit every group of column `by` in one batched computation. The arguments are `fit`'s.
 
-    Returns the summaries stacked, with `by`, `parameter` and `status` added. A group that cannot
+    Returns the summaries stacked, with `by`, `parameter`, `status` and `widened`. A group that cannot
     be fitted, or does not converge, has the cause as its status and leaves the others untouched.
     """
     analysis = RegressionAnalysis.of(formula, **arguments, alone=False)
     table = Table(data, analysis.columns, group_column(by))
     encoded = analysis.encode(table)
     warn_of(analysis.notes(encoded))
-    estimates, _ = analysis.solve([encoded], checked_seed(seed))
+    estimates, reviews, _ = analysis.solve([encoded], checked_seed(seed))
+    warn_of(warnings_of(reviews, len(table.labels)))
     warn_of_failures(estimates.status)
     return estimates.stacked(by, table.labels)
 

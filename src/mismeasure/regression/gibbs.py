@@ -164,7 +164,7 @@ class _Sweeper:
         df = {SIGMA: self.counts.sum(), EXPOSURE_SD: self.counts.sum()}
         if structure.measurements:
             self.noisy = rows.readings[0].seen & (rows.readings[0].noise > 0)
-            df[ERROR_SD] = jnp.sum(self.counts * self.noisy) + data.evidence[0].df
+            df[ERROR_SD] = jnp.sum(self.counts * self.noisy) + data.evidence[0].df[0]
             self.exposure = self._solver(structure.exposure.design.columns)
         self.plain = [k for k, each in enumerate(structure.coefficients) if each.term is None]
         self.outcome = self._solver(tuple(structure.coefficients[k].column for k in self.plain))

@@ -105,7 +105,7 @@ def draw_truth(
     with_eta = likelihood.covariances_with_predictor(structure, values, component)
     posterior = posterior.given(with_eta, along.sd**2, along.sd * drawn)
     if part := structure.limited:
-        posterior = part.draw_remainder(next(keys), values, posterior, rows.readings[part.term])
+        posterior = part.draw_remainder(next(keys), values, posterior, rows)
     for j, normal in enumerate(jax.random.normal(next(keys), (len(with_eta), count))):
         own = posterior.covariance[j]
         posterior = posterior.given(own, own[j], likelihood.safe_sqrt(own[j]) * normal)

@@ -64,8 +64,8 @@ def over_components(
 
         def given_gaussian(pair: tuple[Array, Gaussian]) -> Result:
             log_weight, gaussian = pair
-            for part, readings in zip(structure.measurements, rows.readings, strict=True):
-                gaussian, log_density = part.update(values, gaussian, readings, rows.share)
+            for part in structure.measurements:
+                gaussian, log_density = part.update(values, gaussian, rows)
                 log_weight += log_density
             return function(Component(log_chance + rows.used * log_weight, category, own, gaussian))
 
@@ -164,9 +164,7 @@ def log_integrand(
         total = rows.used * structure.outcome.log_density(values, rows.response, eta)
     if part := structure.limited:
         latent = along.centre + along.loading * at
-        total += part.log_remainder(
-            values, rows.readings[part.term], latent, along.residual_variance
-        )
+        total += part.log_remainder(values, rows, latent, along.residual_variance)
     return total
 
 

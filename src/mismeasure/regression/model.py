@@ -5,6 +5,7 @@ import math
 from typing import Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from mismeasure.engine.base import Model, Status
@@ -28,7 +29,7 @@ RUNAWAY_SPREAD = 12.0
 @dataclasses.dataclass(frozen=True)
 class Regression(Model):
     structure: Structure
-    with_priors: bool = True  # else the density is the likelihood
+    with_priors: bool = True  # else only hidden parameters have theirs
     with_outcome: bool = True  # else it is that of the readings alone
     fineness: int = 0
 
@@ -64,7 +65,7 @@ class Regression(Model):
         )
 
     def start(self, data: Prepared) -> Array:
-        return jnp.zeros(sum(len(each.free) for each in data.priors.limits.values()))
+        return jnp.zeros(sum(len(data.priors.limits[slot].free) for slot in self.structure.sampled))
 
     def locate(self, position: Array, data: Prepared) -> tuple[Values, Array]:
         return data.coordinates.locate(self.structure, data.priors, position)
@@ -72,15 +73,16 @@ class Regression(Model):
     def report(self, position: Array, data: Prepared) -> Array:
         return data.priors.pack(self.structure.slots, self.locate(position, data)[0])
 
+    def monitored(self, data: Prepared) -> np.ndarray:
+        return self.structure.shown(data.priors)
+
     def unpack(self, reported: Array, data: Prepared) -> Values:
         return data.priors.unpack(self.structure.slots, reported)
 
     def log_density(self, position: Array, data: Prepared) -> Array:
         values, log_jacobian = self.locate(position, data)
-        log_likelihood = self.log_likelihood(values, data)
-        if not self.with_priors:
-            return log_likelihood
-        return log_likelihood + self.log_prior(values, data) + log_jacobian
+        total = self.log_likelihood(values, data) + self.log_prior(values, data)
+        return total + log_jacobian if self.with_priors else total
 
     def log_likelihood(self, values: Values, data: Prepared) -> Array:
         total = likelihood.log_likelihood(
@@ -94,6 +96,7 @@ class Regression(Model):
         densities = (
             prior.log_density(values, per_location if prior.slot == COEFFICIENTS else 1.0)
             for prior in data.priors.densities
+            if self.with_priors or self.structure.slots[prior.slot].is_hidden
         )
         return sum(densities, jnp.zeros(()))
 

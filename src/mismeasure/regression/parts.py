@@ -5,7 +5,7 @@ A part is static and hashable. Its methods are pure functions of one data set.
 
 import collections
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +14,9 @@ from jax import Array
 from mismeasure.laws import Numbers
 from mismeasure.posterior.parameters import Parameters, Slot
 from mismeasure.regression.dataset import Dataset
+
+if TYPE_CHECKING:
+    from mismeasure.regression.assumptions.base import Assumption
 
 COEFFICIENTS = Slot("coefficients")
 Names = Sequence[str] | Mapping[int, str]
@@ -27,6 +30,14 @@ class Labels(NamedTuple):
     coefficients: Names = _BLANK
     terms: Names = _BLANK  # the `me` terms, then the `mc` term
     columns: Names = _BLANK  # the error-free ones
+    levels: Mapping[tuple[int, int], str] = collections.defaultdict(str)  # by term and level
+
+    def by_level(self, term: int, levels: int, names: Sequence[str]) -> Parameters:
+        """These names for each level in turn. A prior on one as it stands covers every level."""
+        if levels == 1:
+            return Parameters(names)
+        each = [f"{name[:-1]}, {self.levels[term, k]}]" for k in range(levels) for name in names]
+        return Parameters(each, shared_keys=[*names] * levels)
 
 
 class Design(NamedTuple):
@@ -63,6 +74,10 @@ class Part(Protocol):
 
     def checks(self, seen: Inspection) -> Iterator[Check]:
         return iter(())
+
+    def assumptions(self) -> "list[Assumption]":
+        """Those that data can test, in the order in which to act on them."""
+        return []
 
 
 class Gaussian(NamedTuple):

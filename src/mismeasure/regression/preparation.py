@@ -42,9 +42,7 @@ def first_guess(structure: Structure, dataset: Dataset) -> FirstGuess:
         starts, category = structure.binary.exposure.starts(dataset)
         starts |= structure.binary.error.starts()
         dataset = dataset._replace(rows=dataset.rows.given(category))
-    evidence = tuple(
-        each.evidence(dataset.replicates[each.term]) for each in structure.measurements
-    )
+    evidence = tuple(each.evidence(dataset) for each in structure.measurements)
     for part in structure.measurements:
         own, proxy = part.starts(dataset, evidence[part.term], exposure.design)
         starts, proxies = starts | own, [*proxies, proxy]

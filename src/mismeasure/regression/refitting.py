@@ -86,19 +86,28 @@ class Refitter(NamedTuple):
         """Each row's gradient of the log-likelihood, (coordinate, row)."""
         inputs = self._inputs(white, position)
         bases = enumerate(self._bases(white))
-        return -jnp.vstack([basis * _partial(self._row_losses, i)(*inputs) for i, basis in bases])
+        return -jnp.vstack(
+            [basis * partial_derivative(self._row_losses, i)(*inputs) for i, basis in bases]
+        )
 
     def _derivatives(self, white: Array, position: Array) -> tuple[Array, Array]:
         """The loss's gradient and Hessian. With few inputs a row, they cost little at any size."""
         inputs, bases = self._inputs(white, position), list(enumerate(self._bases(white)))
-        gradients = [a @ _partial(self._row_losses, i)(*inputs) for i, a in bases]
+        gradients = [a @ partial_derivative(self._row_losses, i)(*inputs) for i, a in bases]
         blocks = [
-            [_cross(a, _partial(_partial(self._row_losses, i), k)(*inputs), b) for k, b in bases]
+            [
+                _cross(
+                    a, partial_derivative(partial_derivative(self._row_losses, i), k)(*inputs), b
+                )
+                for k, b in bases
+            ]
             for i, a in bases
         ]
         return jnp.concatenate(gradients), jnp.block(blocks)
 
-    def solve(self, white: Array, start: Array, known: Array | bool = False) -> Solution:
+    def solve(
+        self, white: Array, start: Array, known: Array | bool = False, tolerance: float = 1e-6
+    ) -> Solution:
         """Where the answer is `known`, it returns at once with nothing."""
         if self.structure.outcome.is_linear:
             return self._least_squares(white)
@@ -107,7 +116,7 @@ class Refitter(NamedTuple):
             return self._row_losses(*self._inputs(white, position)).sum()
 
         mode = minimise(
-            loss, lambda at, _: (loss(at), *self._derivatives(white, at)), start, skip=known
+            loss, lambda at, _: (loss(at), *self._derivatives(white, at)), start, tolerance, known
         )
         return Solution(mode.position, mode.root @ mode.root.T, mode.converged)
 
@@ -151,7 +160,7 @@ def _cross(left: Array, weights: Array, right: Array) -> Array:
     return jnp.stack([right @ (row * weights) for row in left])
 
 
-def _partial(function: Callable[..., Array], index: int) -> Callable[..., Array]:
+def partial_derivative(function: Callable[..., Array], index: int) -> Callable[..., Array]:
     """The derivative of an elementwise function by one of its arguments."""
 
     def derivative(*inputs: Array) -> Array:

@@ -2,11 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from mismeasure.laws import Numbers
 from mismeasure.posterior.parameters import Parameters, Slot
+from mismeasure.posterior.priors import Priors
 from mismeasure.regression.dataset import Dataset, Rows, mean_over
 from mismeasure.regression.exposures.base import Exposure
 from mismeasure.regression.exposures.categorical import Categorical
@@ -39,6 +42,7 @@ class Structure:
     measurements: tuple[Measurement, ...] = ()
     exposure: Exposure = Normal()  # noqa: RUF009  (it is immutable)
     binary: BinaryTerm | None = None
+    covariates: tuple[int, ...] = ()  # the columns of the error-free terms
 
     @property
     def parts(self) -> list[Part]:
@@ -58,8 +62,22 @@ class Structure:
         return self.parameters(Labels())
 
     @property
+    def sampled(self) -> list[Slot]:
+        return [slot for slot, own in self.slots.items() if not own.is_derived]
+
+    def shown(self, priors: Priors, slots: Iterable[Slot] | None = None) -> np.ndarray:
+        """Which of these slots' free parameters are in the summary."""
+        own = [(self.slots[s].is_hidden, len(priors.limits[s].free)) for s in slots or self.slots]
+        return ~np.repeat(*map(np.array, zip(*own, strict=True)))
+
+    @property
+    def is_differential(self) -> bool:
+        errors: list[Measurement | Misclassified] = [*self.measurements, *(self.binary or ())[:1]]
+        return any(each.on_outcome for each in errors)
+
+    @property
     def outcome_slots(self) -> list[Slot]:
-        return [COEFFICIENTS, *self.outcome.parameters(Labels())]
+        return [slot for slot in self.slots if slot.term == COEFFICIENTS.term]
 
     def exact(self) -> "Structure":
         """The outcome model alone, on a design that is known."""

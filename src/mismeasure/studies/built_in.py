@@ -10,6 +10,7 @@ from scipy.special import gammainccinv
 from mismeasure.studies.study import Study
 
 ROMANN_PRIORS = {"coefficients": "flat", "variances": "InverseGamma(0.5, 0.5)"}
+AS_WRITTEN = {"as_written": True}  # these compare exact models, some of them wrong on purpose
 
 
 def simulate_linear(key: Array, m: int, error_sd: float) -> dict[str, Array]:
@@ -24,7 +25,7 @@ def simulate_linear(key: Array, m: int, error_sd: float) -> dict[str, Array]:
     }
 
 
-_VALIDATED = {"formula": "y ~ me(w, reference=x) + z"}
+_VALIDATED = {"formula": "y ~ me(w, reference=x) + z", **AS_WRITTEN}
 
 VALIDATION = Study(
     simulate=simulate_linear,
@@ -48,7 +49,7 @@ def _error_sd(shape: int, at: str) -> float:
 
 def _believing(shape: int, at: str) -> dict[str, Any]:
     belief = {"error_var[w]": f"InverseGamma({shape}, {(shape + 1) / 4})"}
-    return {"formula": "y ~ me(w) + z", "priors": ROMANN_PRIORS | belief}
+    return {"formula": "y ~ me(w) + z", "priors": ROMANN_PRIORS | belief, **AS_WRITTEN}
 
 
 PRIOR_SENSITIVITY = Study(
@@ -57,7 +58,10 @@ PRIOR_SENSITIVITY = Study(
         "shape": [50, 20, 10, 5, 3],
         "at": ["5", "10", "25", "50", "75", "90", "95", "mode"],
     },
-    analyses={"naive": {"formula": "y ~ me(w) + z", "method": "naive"}, "bayes": _believing},
+    analyses={
+        "naive": {"formula": "y ~ me(w) + z", "method": "naive", **AS_WRITTEN},
+        "bayes": _believing,
+    },
     truth=lambda shape, at: {"w": 0.5, "error_sd[w]": _error_sd(shape, at)},
     replicates=50,
 )
@@ -85,6 +89,7 @@ LOGISTIC = Study(
             "formula": "y ~ me(w1, w2, name='w') + age",
             "family": "binomial",
             "method": method,
+            **AS_WRITTEN,
         }
         for method in ("naive", "calibration", "simex", "bayes")
     },
@@ -107,9 +112,14 @@ SURVIVAL = Study(
     simulate=simulate_survival,
     scenarios={"censored": [0.0, 0.3, 0.6, 0.85]},
     analyses={
-        "ignoring": {"formula": "time ~ treated", "family": "weibull", "method": "ml"},
-        "ml": {"formula": "Surv(time, event) ~ treated", "method": "ml"},
-        "bayes": {"formula": "Surv(time, event) ~ treated"},
+        "ignoring": {
+            "formula": "time ~ treated",
+            "family": "weibull",
+            "method": "ml",
+            **AS_WRITTEN,
+        },
+        "ml": {"formula": "Surv(time, event) ~ treated", "method": "ml", **AS_WRITTEN},
+        "bayes": {"formula": "Surv(time, event) ~ treated", **AS_WRITTEN},
     },
     truth={"treated": 0.5, "Intercept": 2.0, "shape": 1.5},
     replicates=500,

@@ -68,6 +68,11 @@ def _calibrate(structure: Structure, dataset: Dataset) -> wald.Point:
 class Calibration(Estimator):
     name, title = "calibration", "regression calibration"
 
+    def obstacle(self, structure: Structure, whole: Dataset) -> str | None:
+        if structure.is_differential:
+            return "method='calibration' needs error that ignores the outcome. Use bayes or ml."
+        return super().obstacle(structure, whole)
+
     def estimate(self, structure: Structure, batch: Dataset, keys: np.ndarray) -> Estimate:
         points = self.over(batch, _calibrate, structure, repeats=8)(batch)
         return self.from_points(points, structure, batch)

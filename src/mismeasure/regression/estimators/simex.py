@@ -78,7 +78,7 @@ def _estimate_errors(structure: Structure, dataset: Dataset, sds: Array) -> tupl
     if structure.binary and dataset.rows.categories:
         slot, (count, right) = (
             structure.binary.error.accuracy,
-            structure.binary.error.tally(dataset.rows.categories),
+            dataset.rows.categories.tally(),
         )
         values[slot], variances[slot] = right / count, right * (count - right) / count**3
     for slot, limits in dataset.priors.limits.items():
@@ -194,8 +194,13 @@ class Simex(Estimator):
 
     def obstacle(self, structure: Structure, whole: Dataset) -> str | None:
         for part in structure.measurements:
-            if part.has_limit or not part.takes_noise:
-                what = "a detection limit" if part.has_limit else f"{part.name} error"
+            unserved = {
+                "a detection limit": part.has_limit,
+                f"{part.name} error": not part.takes_noise,
+                "shifts": part.shifts,
+                "me() with by=": part.levels > 1,
+            }
+            for what in filter(unserved.get, unserved):
                 return f"method='simex' is not defined for {what}. Use bayes, ml or calibration."
         if structure.binary and self.options.interval == "bootstrap":
             return "SIMEX's interval='bootstrap' is not defined for mc(). Use jackknife."

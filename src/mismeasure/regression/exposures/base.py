@@ -1,7 +1,7 @@
 """What a regression asks of the distribution of its continuous true values."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from jax import Array
 
@@ -25,6 +25,10 @@ class Exposure(Part, Protocol):
     modelled: tuple[int, ...]
     design: Design
 
+    @classmethod
+    def of(cls, stated: Sequence[str | None], modelled: tuple[int, ...], design: Design) -> Self:
+        """`stated` holds each term's `distribution=`."""
+
     def mean(self, term: int) -> Slot:
         return Slot("exposure", term)
 
@@ -44,4 +48,4 @@ class Exposure(Part, Protocol):
         """Also each modelled term's proxy, filled in on the rows that have none."""
 
     def constrained(self, values: Values) -> tuple[Values, Array]:
-        """Any slots whose parameters restrict each other, and the log Jacobian of that."""
+        """Slots that are derived, or whose parameters restrict each other, and the log Jacobian."""

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,8 @@ from mismeasure.posterior.parameters import (
     Starts,
     Values,
 )
+from mismeasure.regression.assumptions.base import Assumption
+from mismeasure.regression.assumptions.exposure import GaussianTruth
 from mismeasure.regression.dataset import Dataset, combine
 from mismeasure.regression.exposures.base import Exposure, GaussianMixture
 from mismeasure.regression.least_squares import Guess, check_rank, regress
@@ -35,9 +38,18 @@ class Normal(Exposure):
     modelled: tuple[int, ...] = ()
     design: Design = Design()  # noqa: RUF009  (it is immutable)
 
+    @classmethod
+    def of(cls, stated: Sequence[str | None], modelled: tuple[int, ...], design: Design) -> Self:
+        return cls(len(stated), modelled, design)
+
     @property
     def correlation(self) -> Slot:
         return Slot("correlation", self.terms - 1)
+
+    @property
+    def vine(self) -> Slot:
+        """The correlations that are sampled."""
+        return self.correlation
 
     @property
     def pairs(self) -> list[tuple[int, int]]:
@@ -82,14 +94,14 @@ class Normal(Exposure):
             prior = DefaultPrior(distributions.Gamma, (2.0, 1 / jnp.maximum(guess.unit, spread)))
             starts[self.sd(j)] = Start.positive(jnp.sqrt(variance), prior)
         if size := len(self.pairs):
-            starts[self.correlation] = Start(jnp.zeros(size), jnp.ones(size))
+            starts[self.vine] = Start(jnp.zeros(size), jnp.ones(size))
         return starts, filled
 
     def constrained(self, values: Values) -> tuple[Values, Array]:
         """Correlations from the partial ones of a C-vine (Lewandowski, Kurowicka and Joe 2009)."""
         if not self.pairs:
             return {}, jnp.zeros(())
-        size, partial, correlations = len(self.modelled), values[self.correlation], []
+        size, partial, correlations = len(self.modelled), values[self.vine], []
         vine = dict(zip(itertools.combinations(range(size), 2), partial, strict=True))
         for (i, k), value in vine.items():
             for given in reversed(range(i)):
@@ -97,7 +109,10 @@ class Normal(Exposure):
                 value = value * jnp.sqrt((1 - a**2) * (1 - b**2)) + a * b
             correlations.append(value)
         powers = np.array([(size - i - 2) / 2 for i, _ in vine])
-        return {self.correlation: jnp.stack(correlations)}, powers @ jnp.log1p(-(partial**2))
+        return {self.vine: jnp.stack(correlations)}, powers @ jnp.log1p(-(partial**2))
+
+    def assumptions(self) -> list[Assumption]:
+        return [GaussianTruth(j) for j in self.modelled]
 
     def checks(self, seen: Inspection) -> Iterator[Check]:
         for j in self.modelled:

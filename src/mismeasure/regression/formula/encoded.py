@@ -1,5 +1,6 @@
 """From a formula and a table to batches of padded arrays, with every data set checked."""
 
+import collections
 import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,15 +15,17 @@ from mismeasure.formulas.responses import LeftSide, describe_dropped, says_nothi
 from mismeasure.laws import Response
 from mismeasure.posterior.parameters import Slot
 from mismeasure.posterior.settings import one_of
-from mismeasure.regression.dataset import Categories, Dataset, Readings, Replicates, Rows
+from mismeasure.regression.dataset import Categories, Dataset, Replicates, Rows
 from mismeasure.regression.estimators.base import Estimator
 from mismeasure.regression.formula.follow_up import refuse_split_follow_up
 from mismeasure.regression.formula.layout import Layout
+from mismeasure.regression.formula.levels import Levels, calibration_covariates, read_cells
 from mismeasure.regression.formula.padding import Batch, at_rows, pad
 from mismeasure.regression.formula.parser import Formula
 from mismeasure.regression.formula.priors import GivenPriors, place_priors, stated_errors
 from mismeasure.regression.formula.readings import read_binary, read_measured
 from mismeasure.regression.outcomes import FAMILIES
+from mismeasure.regression.outcomes.base import Outcome
 from mismeasure.regression.structure import Structure
 from mismeasure.tables.table import Table
 
@@ -45,10 +48,11 @@ class Encoded:
     def structure(self) -> Structure:
         return self.layout.structure
 
-    def parameters(self, slots: Iterable[Slot] | None = None) -> list[str]:
+    def parameters(self, slots: Iterable[Slot] | None = None, hidden: bool = False) -> list[str]:
         """These slots' free parameters, in the order in which models report them."""
         declared, limits = self.layout.parameters, self.whole.priors.limits
-        return [declared[slot].names[i] for slot in slots or declared for i in limits[slot].free]
+        shown = [slot for slot in slots or declared if hidden or not declared[slot].is_hidden]
+        return [declared[slot].names[i] for slot in shown for i in limits[slot].free]
 
 
 class _Columns(NamedTuple):
@@ -84,15 +88,13 @@ def encode(
         values += read.categories[:2] if read.categories else []
         refuse_split_follow_up(table, read.response, values, used)
     complete = read.covariates[used].reset_index(drop=True)
-    readings = [
-        t.part().reduce(own) for t, own in zip(formula.measured, read.replicates, strict=True)
-    ]
-    layout = Layout(formula, outcome, complete, _best_guesses(formula, readings, read, used))
-    rows, replicates = _gather_rows(layout, table, read, complete, used, positions)
+    by = _learn_levels(formula, outcome, table, read, used)
+    layout = Layout(formula, outcome, complete, _best_guesses(formula, read, used), by)
+    rows, replicates, described = _gather_rows(layout, table, read, complete, used, positions)
 
     priors = place_priors(layout, given, estimator.uses_priors)
     stated = stated_errors(layout, priors, given, estimator)
-    whole = Dataset(rows, replicates, priors, stated, _patterns(layout.structure, rows))
+    whole = Dataset(rows, replicates, priors, stated, _patterns(layout.structure, rows), described)
     if obstacle := estimator.obstacle(layout.structure, whole):
         raise InputError(obstacle)
     batches = [
@@ -158,6 +160,10 @@ def _choose_rows(
         reading, truth, *_ = read.categories
         validating.append(~np.isnan(reading + truth))
         gaps[formula.binary.name] = np.isnan(reading) & (not estimator.models_truth)
+    for place, term in enumerate(formula.terms):
+        if term.by:
+            gap = gaps[str(term.by)] = read_cells(term.by, table).isna().to_numpy()
+            validating[place] = validating[place] & ~gap
 
     sound, empty = ~table.faulty, says_nothing(read.response)
     incomplete = np.any(list(gaps.values()), axis=0) & sound
@@ -174,6 +180,21 @@ def _choose_rows(
     return used, np.flatnonzero(kept), describe_dropped(incomplete, lacking, empty, kept)
 
 
+def _learn_levels(
+    formula: Formula, outcome: Outcome, table: Table, read: _Columns, used: np.ndarray
+) -> dict[int, Levels]:
+    levels = {}
+    for place, term in enumerate(formula.terms):
+        binary = outcome.is_binary and formula.on_outcome(term)
+        if term.by:
+            levels[place] = Levels.learn(
+                term.by, table, used, read.response.lower if binary else None
+            )
+        if binary and (levels[place].members(table)[1] != read.response.lower)[used].any():
+            raise InputError(f"by={term.by} must be the outcome {formula.outcome.text} itself.")
+    return levels
+
+
 def _gather_rows(
     layout: Layout,
     table: Table,
@@ -181,23 +202,46 @@ def _gather_rows(
     complete: pd.DataFrame,
     used: np.ndarray,
     positions: np.ndarray,
-) -> tuple[Rows, tuple[Replicates, ...]]:
-    """Rows that are kept only to validate borrow the rest from a complete row."""
-    columns = _checked_columns(layout, table, complete, used)
+) -> tuple[Rows, tuple[Replicates, ...], np.ndarray | None]:
+    """Rows that are kept only to validate borrow what they lack from a complete row."""
+    whole = _checked_columns(layout, table, complete, used)
     among_used = np.maximum(np.cumsum(used) - 1, 0)[positions]
     stand_in, used = np.flatnonzero(used)[among_used], used[positions]
-    replicates = tuple(
-        own._replace(present=own.present & (used | own.validated | own.detected))
-        for own in at_rows(read.replicates, positions)
-    )
+    columns, described = at_rows(whole, among_used), None
+    if not used.all():
+        described = _describe(layout, read.covariates.iloc[positions], used, columns)
+    members = {j: own.members(table)[:, positions] for j, own in layout.by.items()}
+    placed = collections.defaultdict(lambda: True, {j: own.any(0) for j, own in members.items()})
+    # A row at no level adds nothing, but needs an error SD like any other.
+    levels = {
+        j: own | (~placed[j] & (np.arange(len(own)) == 0)[:, None]) for j, own in members.items()
+    }
+
+    replicates = []
+    for part, own in zip(
+        layout.structure.measurements, at_rows(read.replicates, positions), strict=True
+    ):
+        own = own._replace(level=levels.get(part.term))
+        counts = placed[part.term]
+        if part.uses_covariates:
+            own_rows = used if described is None else described
+            kept = calibration_covariates(
+                layout.structure.covariates, columns, own, own_rows, len(table.labels)
+            )
+            layout.calibrate_on(part.term, kept)
+            counts = counts & (own_rows | (not kept))
+        present = own.present & (used | own.validated | own.detected) & counts
+        replicates.append(own._replace(present=present, detected=own.detected & present))
     if categories := at_rows(read.categories, positions):
+        counts = (used | ~np.isnan(categories.truth)) & placed[len(replicates)]
         categories = categories._replace(
-            reading=np.where(used | ~np.isnan(categories.truth), categories.reading, np.nan),
-            change=at_rows(layout.columns(complete, binary=1.0) - columns, among_used),
+            reading=np.where(counts, categories.reading, np.nan),
+            change=at_rows(layout.columns(complete, binary=1.0) - whole, among_used),
+            level=levels.get(len(replicates)),
         )
     rows = Rows(
         used=used,
-        columns=at_rows(columns, among_used),
+        columns=columns,
         response=at_rows(read.response, stand_in),
         offset=at_rows(read.offset, stand_in),
         readings=tuple(
@@ -206,14 +250,28 @@ def _gather_rows(
         categories=categories,
         curves=layout.curves,
     )
-    return rows, replicates
+    return rows, tuple(replicates), described
 
 
-def _best_guesses(
-    formula: Formula, readings: list[Readings], read: _Columns, used: np.ndarray
-) -> dict[str, np.ndarray]:
+def _describe(
+    layout: Layout, frame: pd.DataFrame, used: np.ndarray, columns: np.ndarray
+) -> np.ndarray:
+    """Put their own `columns` on validation rows that have covariates, and say which rows do."""
+    own = ~used & frame.notna().all(axis=1).to_numpy(bool)
+    if own.any():
+        try:
+            found = layout.columns(frame[own])
+        except InputError:  # an external study's categories, or its range, may not be ours
+            return used
+        own[own] = finite = np.isfinite(found).all(axis=0)
+        columns[:, own] = found[:, finite]
+    return used | own
+
+
+def _best_guesses(formula: Formula, read: _Columns, used: np.ndarray) -> dict[str, np.ndarray]:
     guesses = {}
-    for term, (best, seen, *_) in zip(formula.measured, readings, strict=True):
+    for term, own in zip(formula.measured, read.replicates, strict=True):
+        best, seen, *_ = term.part().reduce(own)
         if not (seen := seen & used).any():
             raise InputError(f"No complete row has a reading of {term.name!r}. Check its columns.")
         guesses[term.name] = term.part().true_value(np.where(seen, best, best[seen].mean())[used])

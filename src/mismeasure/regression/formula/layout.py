@@ -1,7 +1,9 @@
 """Build a formula's parts, and place its terms among the error-free columns."""
 
+import collections
+import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 import numpy as np
 import pandas as pd
@@ -14,9 +16,12 @@ from mismeasure.formulas.encoding import Encoder, declared_categorical
 from mismeasure.formulas.expressions import called
 from mismeasure.posterior.parameters import Parameters, Slot
 from mismeasure.regression.dataset import Curves
+from mismeasure.regression.exposures import DISTRIBUTIONS
+from mismeasure.regression.exposures.base import Exposure
 from mismeasure.regression.exposures.categorical import Categorical
-from mismeasure.regression.exposures.normal import Normal
+from mismeasure.regression.formula.levels import Levels
 from mismeasure.regression.formula.parser import Formula
+from mismeasure.regression.measurement.base import Measurement
 from mismeasure.regression.measurement.misclassified import Misclassified
 from mismeasure.regression.outcomes.base import Outcome
 from mismeasure.regression.parts import Design, Labels
@@ -34,9 +39,10 @@ class Layout:
         outcome: Outcome,
         frame: pd.DataFrame,
         best: Mapping[str, np.ndarray],
+        by: Mapping[int, Levels],
     ) -> None:
         """`best` holds each row's best guess at each true value, from which splines get knots."""
-        self.formula, self.best = formula, best
+        self.formula, self.best, self.by = formula, best, by
         self.categorical = declared_categorical(formula.factors.values()).union(
             str(name) for name, column in frame.items() if column.dtype != float
         )
@@ -49,30 +55,59 @@ class Layout:
         levels = self.outcome.levels(naive, set(plain) - binary)
 
         self.adds_intercept = False
-        design, binary_term, count = Design(), None, len(formula.measured)
-        if formula.terms:
-            design = self._place_exposure(frame, coefficients, plain, levels)
-        if formula.binary:
-            changing = {coefficients[k].column for k in binary}
+        design = (
+            self._place_exposure(frame, coefficients, plain, levels) if formula.terms else Design()
+        )
+        changing = {coefficients[k].column for k in binary}
+        columns = dict.fromkeys([*(coefficients[k].column or 0 for k in plain), *design.columns])
+        self.structure = Structure(
+            outcome,
+            tuple(coefficients),
+            levels,
+            *self._parts(design, changing),
+            covariates=tuple(column for column in columns if column not in changing),
+        )
+        self._learnt = frame, naive
+        self.curves = self._tabulate(frame, best) if self.structure.has_curves else None
+
+    def _parts(
+        self, design: Design, changing: Set[int | None]
+    ) -> tuple[tuple[Measurement, ...], Exposure, BinaryTerm | None]:
+        """`changing` are the columns that hold the misclassified covariate."""
+        formula, binary, count = self.formula, None, len(self.formula.measured)
+        levels = [len(self.by[j].labels) if j in self.by else 1 for j in range(count + 1)]
+        parts = tuple(
+            dataclasses.replace(term.part(j), levels=levels[j], on_outcome=formula.on_outcome(term))
+            for j, term in enumerate(formula.measured)
+        )
+        if term := formula.binary:
             kept = [i for i, column in enumerate(design.columns) if column not in changing]
             own = Design(
                 tuple(design.columns[i] for i in kept), tuple(map(kept.index, design.levels))
             )
-            binary_term = BinaryTerm(Misclassified(count), Categorical(count, own))
-        parts = tuple(term.part(j) for j, term in enumerate(formula.measured))
-        exposure = Normal(count, tuple(part.term for part in parts if part.is_modelled), design)
-        self.structure = Structure(
-            outcome, tuple(coefficients), levels, parts, exposure, binary_term
-        )
-        self._learnt = frame, naive
-        self.curves = self._tabulate(frame, best) if self.structure.has_curves else None
+            error = Misclassified(
+                count, bool(term.reference), levels[count], formula.on_outcome(term)
+            )
+            binary = BinaryTerm(error, Categorical(count, own))
+        stated = [term.distribution for term in formula.measured]
+        widest = max(filter(None, stated), key=list(DISTRIBUTIONS).index, default="normal")
+        modelled = tuple(part.term for part in parts if part.is_modelled)
+        return parts, DISTRIBUTIONS[widest].of(stated, modelled, design), binary
+
+    def calibrate_on(self, term: int, covariates: tuple[int, ...]) -> None:
+        """Which columns these are takes the validation rows, which take the layout to encode."""
+        parts = list(self.structure.measurements)
+        parts[term] = dataclasses.replace(parts[term], covariates=covariates)
+        self.structure = dataclasses.replace(self.structure, measurements=tuple(parts))
 
     @functools.cached_property
     def labels(self) -> Labels:
         names = [name.replace(_EXTENDED, "") for name in self.outcome.names]
         extra = self.exposure.names if self.exposure else ["Intercept"] * self.adds_intercept
         columns = [names[k] for k in self.stored] + extra
-        return Labels(self.formula.outcome.text, names, self.formula.latent_names, columns)
+        levels = {(j, k): name for j, own in self.by.items() for k, name in enumerate(own.names)}
+        terms, by = self.formula.latent_names, collections.defaultdict(str, levels)
+        return Labels(self.formula.outcome.text, names, terms, columns, by)
 
     @functools.cached_property
     def parameters(self) -> dict[Slot, Parameters]:

@@ -40,7 +40,7 @@ def read_new_rows(
         optional=[*formula.reading_columns, *formula.latent_names],
         learnt=encoded.table.learnt,
     )
-    unread = set(formula.reading_columns) <= set(table.absent)
+    unread = set(formula.reading_columns) - set(formula.by_columns) <= set(table.absent)
     given = given or ("truth" if unread else "readings")
     if given == "truth" and (lacking := [n for n in formula.latent_names if n in table.absent]):
         raise InputError(
@@ -70,6 +70,15 @@ def read_new_rows(
         if as_recorded:
             known = [np.where(each.is_read, each.recorded, np.nan) for each in replicates]
             known += [categories.reading] if categories else []
+        for j, levels in () if as_recorded else layout.by.items():
+            level = levels.members(table)
+            if formula.on_outcome(formula.terms[j]):  # which is summed over
+                level = np.ones_like(level)
+            gaps.append(~level.any(axis=0))
+            if j < len(replicates):
+                replicates[j] = replicates[j]._replace(level=level)
+            elif categories:
+                categories = categories._replace(level=level)
     readings = [
         part.reduce(own) for part, own in zip(structure.measurements, replicates, strict=False)
     ]

@@ -51,12 +51,14 @@ def pad(whole: Dataset, group: np.ndarray, table: Table) -> list[Batch]:
     for length, groups in members.items():
         real = np.arange(length) < sizes[groups, None]
         index = order[starts[groups, None] + np.arange(length) * real]
-        by_row = whole.rows._replace(curves=None), whole.replicates, whole.pattern
-        rows, replicates, pattern = at_rows(by_row, index)
+        by_row = whole.rows._replace(curves=None), whole.replicates, whole.pattern, whole.described
+        rows, replicates, pattern, described = at_rows(by_row, index)
         priors, stated, curves = repeat(
             (whole.priors, whole.stated, whole.rows.curves), len(groups)
         )
-        padded = Dataset(rows._replace(curves=curves), replicates, priors, stated, pattern)
+        padded = Dataset(
+            rows._replace(curves=curves), replicates, priors, stated, pattern, described
+        )
         batches.append(Batch(np.array(groups), _silence_padding(padded, real, whole)))
     return batches
 
@@ -65,7 +67,7 @@ def _silence_padding(batch: Dataset, real: np.ndarray, whole: Dataset) -> Datase
     rows, readings = batch.rows, []
     for each, everyone in zip(rows.readings, whole.rows.readings, strict=True):
         if each.non_detects is not None:
-            each = each._replace(non_detects=each.non_detects * real)
+            each = each._replace(non_detects=each.non_detects * real[:, None])
         if np.ptp(everyone.noise) == 0 and everyone.seen.all():
             each = each._replace(seen=each.seen[:, :1], noise=each.noise[:, :1])
         readings.append(each)

@@ -14,6 +14,7 @@ from mismeasure.formulas.grammar import bind_arguments, expression_of
 from mismeasure.formulas.responses import LeftSide
 from mismeasure.formulas.terms import columns_of, parse_covariates, rewrite, split_formula
 from mismeasure.posterior.settings import one_of
+from mismeasure.regression.exposures import DISTRIBUTIONS
 from mismeasure.regression.measurement import ERRORS
 from mismeasure.regression.measurement.base import Measurement
 from mismeasure.tables.table import Table
@@ -23,21 +24,26 @@ Constant = TypeVar("Constant", str, float, bool)
 
 @dataclasses.dataclass(frozen=True)
 class Measured:
-    """An `me()` term."""
+    """An `me()` term. What the user did not state is None, and may be widened."""
 
     name: str
     readings: tuple[Expression, ...]
     reference: Expression | None
     sd: Expression | None
     lod: Expression | None
-    error: str
+    error: str | None
+    distribution: str | None
+    shifts: bool | None
+    by: Expression | None
 
     @property
     def expressions(self) -> list[Expression]:
-        return list(filter(None, [*self.readings, self.reference, self.sd, self.lod]))
+        return list(filter(None, [*self.readings, self.reference, self.sd, self.lod, self.by]))
 
     def part(self, place: int = 0) -> Measurement:
-        return ERRORS[self.error](place, len(self.readings), bool(self.reference), bool(self.lod))
+        """With neither levels nor covariates yet, which the data give."""
+        flags = map(bool, (self.reference, self.lod, self.shifts))
+        return ERRORS[self.error or "classical"](place, len(self.readings), *flags)  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,10 +55,11 @@ class Binary:
     reference: Expression | None
     sensitivity: float | None
     specificity: float | None
+    by: Expression | None
 
     @property
     def expressions(self) -> list[Expression]:
-        return list(filter(None, [self.reading, self.reference]))
+        return list(filter(None, [self.reading, self.reference, self.by]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +92,10 @@ class Formula:
         return columns_of(each for term in self.terms for each in term.expressions)
 
     @property
+    def by_columns(self) -> list[str]:
+        return columns_of(term.by for term in self.terms if term.by)
+
+    @property
     def columns(self) -> list[str]:
         own = columns_of([*self.outcome.parts.values(), *self.offsets])
         return list(dict.fromkeys([*own, *self.reading_columns, *self.covariates]))
@@ -94,6 +105,15 @@ class Formula:
         """Whether a row's terms may depend on other rows, as knots and scalings do."""
         own = [*self.outcome.parts.values(), *self.offsets, *self.factors.values()]
         return any(each.learns for each in own + [e for t in self.terms for e in t.expressions])
+
+    def on_outcome(self, term: Measured | Binary) -> bool:
+        return bool(term.by and set(term.by.columns) & set(self.outcome.columns))
+
+    def with_term(self, place: int, term: Measured | Binary) -> "Formula":
+        if isinstance(term, Binary):
+            return dataclasses.replace(self, binary=term)
+        measured = *self.measured[:place], term, *self.measured[place + 1 :]
+        return _served(dataclasses.replace(self, measured=measured))
 
     def offset(self, table: Table) -> np.ndarray | None:
         return np.sum([each.numbers(table) for each in self.offsets], 0) if self.offsets else None
@@ -140,8 +160,7 @@ def _parse_formula(text: str, exposure: str | None) -> Formula:
             f"{name!r} is both a mismeasured term and a plain one. Write the whole me() or mc() "
             "term in each place, or tell them apart with name=."
         )
-    refuse_unserved(formula)
-    return formula
+    return _served(formula)
 
 
 class _TermFinder(ast.NodeTransformer):
@@ -176,10 +195,10 @@ def _constant(argument: Expression | None, name: str, kind: type[Constant]) -> C
     if argument is None:
         return None
     value = None if argument.columns else argument.apply({})
-    if not isinstance(value, str if kind is str else int | float) or value == "":
-        wanted = "text in quotes" if kind is str else "a number"
+    if not isinstance(value, int | float if kind is float else kind) or value == "":
+        wanted = {str: "text in quotes", float: "a number", bool: "True or False"}[kind]
         raise InputError(f"{name}= takes {wanted}, not {argument}.")
-    return kind(value)
+    return kind(value)  # type: ignore[arg-type]
 
 
 def _me(
@@ -188,6 +207,9 @@ def _me(
     sd: Expression | None = None,
     lod: Expression | None = None,
     error: Expression | None = None,
+    distribution: Expression | None = None,
+    shifts: Expression | None = None,
+    by: Expression | None = None,
     name: Expression | None = None,
 ) -> Measured:
     if not readings or not all(reading.columns for reading in readings):
@@ -195,10 +217,24 @@ def _me(
     sources = [each.source for each in (*readings, reference) if each]
     if len(set(sources)) < len(sources):
         raise InputError(f"me({', '.join(sources)}) has the same column twice. Use each once.")
-    kind = one_of("error", _constant(error, "error", str) or "classical", ERRORS)
     return Measured(
-        _constant(name, "name", str) or str(readings[0]), readings, reference, sd, lod, kind
+        _constant(name, "name", str) or str(readings[0]),
+        readings,
+        reference,
+        sd,
+        lod,
+        error and one_of("error", _constant(error, "error", str), ERRORS),
+        distribution
+        and one_of("distribution", _constant(distribution, "distribution", str), DISTRIBUTIONS),
+        _constant(shifts, "shifts", bool),
+        _by(by),
     )
+
+
+def _by(by: Expression | None) -> Expression | None:
+    if by and not by.columns:
+        raise InputError(f"by= takes a column, with no quotes, not {by}.")
+    return by
 
 
 def _mc(
@@ -207,6 +243,7 @@ def _mc(
     reference: Expression | None = None,
     sensitivity: Expression | None = None,
     specificity: Expression | None = None,
+    by: Expression | None = None,
     name: Expression | None = None,
 ) -> Binary:
     accuracy = (
@@ -217,10 +254,12 @@ def _mc(
         raise InputError("sensitivity= and specificity= are probabilities: above 0, and 1 at most.")
     if sum(value or 1.1 for value in accuracy) <= 1:
         raise InputError("sensitivity= and specificity= must sum to more than 1, which is chance.")
-    return Binary(_constant(name, "name", str) or str(reading), reading, reference, *accuracy)
+    return Binary(
+        _constant(name, "name", str) or str(reading), reading, reference, *accuracy, _by(by)
+    )
 
 
-def refuse_unserved(formula: Formula) -> None:
+def _served(formula: Formula) -> Formula:
     """Refuse, by name, each model whose likelihood is not a single one-dimensional integral."""
     names, parts = [t.name for t in formula.measured], [t.part() for t in formula.measured]
     for name, part in zip(names, parts, strict=True):
@@ -230,6 +269,9 @@ def refuse_unserved(formula: Formula) -> None:
             raise InputError(
                 f"A term with {part.name} error cannot stand beside another me() term."
             )
+    for each in formula.measured:
+        if each.distribution and not each.part().is_modelled:
+            raise InputError(f"{each.error} error has no exposure model, so no distribution=.")
     for term in formula.predictors:
         factors = [formula.factors[f.expr] for f in term.factors if f.expr in formula.factors]
         involved = [name for factor in factors for name in factor.columns if name in names]
@@ -254,3 +296,4 @@ def refuse_unserved(formula: Formula) -> None:
         raise InputError("Only one me() term may have a detection limit (lod=).")
     if limited and len(names) > 1 and len(limited[0].readings) > 1:
         raise InputError("Replicates with a detection limit cannot stand beside another me() term.")
+    return formula

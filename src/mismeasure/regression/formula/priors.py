@@ -1,8 +1,9 @@
 """Put the priors that users give on the parameters that their keys name."""
 
 import collections
-from collections.abc import Mapping
-from typing import NamedTuple
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, get_args
 
 import numpy as np
 from numpyro.distributions import Distribution
@@ -33,13 +34,19 @@ class Target(NamedTuple):
 def stated_in_formula(layout: Layout) -> dict[Target, float]:
     """A known error SD is part of each row's noise, which leaves τ at 1."""
     formula, structure = layout.formula, layout.structure
-    stated = {Target(p.sd, 0): 1.0 for p in structure.measurements if formula.measured[p.term].sd}
+    known = {p.sd: [1.0] for p in structure.measurements if formula.measured[p.term].sd}
+    numbers: dict[Slot, Sequence[float | None]] = dict(known)
     if formula.binary and structure.binary:
-        accuracy = enumerate([formula.binary.sensitivity, formula.binary.specificity])
-        stated |= {
-            Target(structure.binary.error.accuracy, i): value for i, value in accuracy if value
-        }
-    return stated
+        numbers[structure.binary.error.accuracy] = (
+            formula.binary.sensitivity,
+            formula.binary.specificity,
+        )
+    return {
+        Target(slot, index): value
+        for slot, own in numbers.items()
+        for index, value in zip(range(len(layout.parameters[slot].names)), itertools.cycle(own))
+        if value
+    }
 
 
 def only_fixed(given: GivenPriors) -> dict[str, float]:
@@ -56,12 +63,22 @@ def place_priors(layout: Layout, given: GivenPriors, densities: bool) -> Priors:
             raise InputError(f"Two parameters would be named {name!r}. Rename that column or term.")
     keys = _keys(layout, stated)
     chosen: dict[tuple[Slot, int], tuple[str, Quantity]] = {}
-    for key in sorted(given, key=lambda key: key not in _GROUPS):  # so that specific keys win
+    shared_keys = {
+        key_for(key, q)
+        for own in declared.values()
+        for key in own.shared_keys
+        for q in get_args(Quantity)
+    }
+
+    def rank(key: str) -> int:
+        return 0 if key in _GROUPS else 1 if key in shared_keys else 2
+
+    for key in sorted(given, key=rank):  # so that specific keys win
         if key not in keys:
             raise unknown_key(key, list(keys), names)
         for slot, index, quantity in keys[key] if densities or key in only_fixed(given) else ():
             other, _ = chosen.get((slot, index), ("coefficients", None))
-            if other not in _GROUPS:
+            if rank(other) == rank(key) > 0:
                 raise InputError(
                     f"The priors {other!r} and {key!r} are on one parameter. Keep one."
                 )
@@ -96,11 +113,14 @@ def _keys(layout: Layout, stated: Mapping[Target, float]) -> dict[str, list[Targ
         for index, name in enumerate(own.names):
             if not own.takes_prior or Target(slot, index) in stated:
                 continue
-            keys[name] = [Target(slot, index)]
+            itself = Target(slot, index)
+            other = itself._replace(quantity=_GROUPS[own.group]) if own.group else itself
+            for key, target in itertools.product(
+                [name, *own.shared_keys[index : index + 1]], {itself: 0, other: 0}
+            ):
+                keys.setdefault(key_for(key, target.quantity), []).append(target)
             if own.group:
-                other = Target(slot, index, _GROUPS[own.group])
-                keys[key_for(name, other.quantity)] = [other]
-                keys[own.group].append(other if other.quantity == "square" else keys[name][0])
+                keys[own.group].append(other if other.quantity == "square" else itself)
     return keys
 
 
@@ -112,9 +132,12 @@ def stated_errors(
     belief = "a prior" if estimator.uses_priors else "a number in `priors`"
     for term, part in zip(formula.measured, structure.measurements, strict=True):
         # A prior on all the variances at once states no belief about this one.
-        names = layout.parameters[part.sd].names
+        own = layout.parameters[part.sd]
+        names = [*own.shared_keys, *own.names]
         own_key = given.keys() & {*names, *(key_for(name, "square") for name in names)}
-        is_stated = (term.sd or own_key) and priors.is_stated(part.sd, 0)
+        is_stated = (term.sd or own_key) and all(
+            priors.is_stated(part.sd, k) for k in range(part.levels)
+        )
         stated.append(stated_sds(priors, part.sd) if is_stated else None)
         if estimator.models_error and not (is_stated or term.readings[1:] or term.reference):
             raise InputError(

@@ -3,10 +3,12 @@
 from mismeasure.regression.measurement import berkson, calibrated, classical, multiplicative
 from mismeasure.regression.measurement.base import Measurement
 
-_KINDS: list[type[Measurement]] = [
-    classical.Classical,
-    berkson.Berkson,
-    multiplicative.Multiplicative,
-    calibrated.Calibrated,
-]
-ERRORS = {kind.name: kind for kind in _KINDS}
+ERRORS: dict[str, type[Measurement]] = {
+    kind.name: kind
+    for kind in (
+        classical.Classical,
+        berkson.Berkson,
+        multiplicative.Multiplicative,
+        calibrated.Calibrated,
+    )
+}

@@ -2,7 +2,7 @@
 
 from mismeasure.laws import Numbers
 from mismeasure.posterior.parameters import Values
-from mismeasure.regression.dataset import Readings
+from mismeasure.regression.dataset import Rows
 from mismeasure.regression.measurement.classical import Classical
 from mismeasure.regression.parts import Gaussian
 
@@ -16,10 +16,9 @@ class Berkson(Classical):
             return f"Berkson error in {name!r} takes one assigned value, not replicates."
         return super().obstacle(name)
 
-    def update(
-        self, values: Values, prior: Gaussian, readings: Readings, share: Numbers
-    ) -> tuple[Gaussian, Numbers]:
+    def update(self, values: Values, prior: Gaussian, rows: Rows) -> tuple[Gaussian, Numbers]:
+        readings = rows.readings[self.term]
         mean, covariance = list(prior.mean), list(map(list, prior.covariance))
         mean[self.term] = readings.best
-        covariance[self.term][self.term] = self.variance(values, readings) * readings.noise
+        covariance[self.term][self.term] = self.variance(values, rows) * readings.noise
         return Gaussian(mean, covariance), 0.0

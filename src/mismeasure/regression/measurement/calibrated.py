@@ -1,21 +1,24 @@
-"""Calibrated error, as in self-reports: w given x ~ Normal(γ₀ + γ₁x, τ²)."""
+"""Calibrated error, as in self-reports: w given x and z ~ Normal(γ₀ + γ₁x + γᵀz, τ²)."""
 
 from collections.abc import Iterator
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from mismeasure.laws import Numbers
 from mismeasure.posterior.parameters import Parameters, Slot, Starts, Values
-from mismeasure.regression.dataset import Dataset, Readings, Replicates
-from mismeasure.regression.least_squares import Guess, is_constant, regress
+from mismeasure.regression.dataset import Dataset, Rows, by_level, by_row
+from mismeasure.regression.least_squares import Guess, check_rank, is_constant, regress
 from mismeasure.regression.measurement.classical import Classical
 from mismeasure.regression.parts import Check, Inspection, Labels
 
 
 class Calibrated(Classical):
+    """Each level has its own γ."""
+
     name = "calibrated"
     takes_noise = False
+    uses_covariates = True
 
     @property
     def slot(self) -> Slot:
@@ -27,35 +30,57 @@ class Calibrated(Classical):
         return super().obstacle(name)
 
     def parameters(self, labels: Labels) -> dict[Slot, Parameters]:
-        names = [f"calibration[{labels.terms[self.term]}, {z}]" for z in ("Intercept", "slope")]
-        return super().parameters(labels) | {self.slot: Parameters(names, group="coefficients")}
+        regressors = ["Intercept", "slope", *(labels.columns[c] for c in self.covariates)]
+        names = [f"calibration[{labels.terms[self.term]}, {each}]" for each in regressors]
+        own = labels.by_level(self.term, self.levels, names)._replace(group="coefficients")
+        return super().parameters(labels) | {self.slot: own}
 
-    def calibration(self, values: Values, readings: Readings) -> tuple[Numbers, Numbers]:
-        bias, gain = values[self.slot]
-        return jnp.where(readings.noise > 0, bias, 0), jnp.where(readings.noise > 0, gain, 1)
+    def _by_level(self, values: Values) -> Array:
+        return values[self.slot].reshape(self.levels, -1, *values[self.slot].shape[1:])
 
-    def regressors(self, replicates: Replicates) -> list[Numbers]:
-        return [jnp.ones_like(replicates.truth), replicates.truth]
+    def calibration(self, values: Values, rows: Rows) -> tuple[Numbers, Numbers]:
+        level = rows.readings[self.term].level
+        bias, gain, *slopes = (by_row(each, level) for each in self._by_level(values).T)
+        pairs = zip(slopes, self.covariates, strict=True)
+        return sum((slope * rows.columns[c] for slope, c in pairs), bias), gain
+
+    def regressors(self, dataset: Dataset) -> list[Numbers]:
+        truth, columns = dataset.replicates[self.term].truth, dataset.rows.columns
+        return [truth**0, truth, *(columns[..., c, :] for c in self.covariates)]
 
     def weights(self, values: Values) -> Array:
-        return values[self.slot] - jnp.array([0, 1])
+        return self._by_level(values) - np.eye(2 + len(self.covariates))[1]
+
+    def _design(self, dataset: Dataset) -> Numbers:
+        """Each level's regressors in turn, with zeros on the rows of the others."""
+        own = dataset.replicates[self.term]
+        xp, members = own.truth.__array_namespace__(), by_level(own.level, own.truth**0)
+        columns = [
+            members[..., level, :] * each
+            for level in range(self.levels)
+            for each in self.regressors(dataset)
+        ]
+        return xp.stack(columns, axis=-2)
 
     def bias_starts(self, dataset: Dataset) -> Starts:
         own, limits = dataset.replicates[self.term], dataset.priors.limits[self.slot]
-        guess = Guess.of(own.mean, own.paired)
-        return {
-            self.slot: regress(
-                limits, jnp.stack(self.regressors(own)), own.paired, guess, [0]
-            ).start
-        }
+        design, guess = self._design(dataset), Guess.of(own.mean, own.paired)
+        intercepts = range(0, len(design), len(design) // self.levels)
+        return {self.slot: regress(limits, design, own.paired, guess, intercepts).start}
 
     def reliability(self, values: Values, variance: Numbers, unit: float) -> Numbers:
-        return super().reliability(values, values[self.slot][1] ** 2 * variance, unit)
+        return super().reliability(values, self._by_level(values)[:, 1] ** 2 * variance, unit)
 
     def checks(self, seen: Inspection) -> Iterator[Check]:
         yield from super().checks(seen)
         own, name = seen.batch.replicates[self.term], seen.labels.terms[self.term]
+        fewest, needed = by_level(own.level, own.paired).sum(-1).min(-1), 4 + len(self.covariates)
         yield Check(
-            (own.paired.sum(axis=1) < 4) | is_constant(own.truth, own.paired),
-            lambda _: f"Calibrated error in {name!r} needs 4 or more distinct validation rows.",
+            (fewest < needed) | is_constant(own.truth, own.paired),
+            lambda _: (
+                f"Calibrated error in {name!r} needs {needed} or more distinct validation rows"
+                f"{' at each level' * (self.levels > 1)}."
+            ),
         )
+        names = self.parameters(seen.labels)[self.slot].names
+        yield check_rank(self._design(seen.batch), own.paired, names, " in the validation rows")

@@ -1,10 +1,14 @@
-"""Classical error: w given x ~ Normal(x, τ²). A non-detect has the chance P(w ≤ limit given x)."""
+"""Classical error: w given x ~ Normal(x, τ²). A non-detect has the chance P(w ≤ limit given x).
+
+With shifts, each later replicate has a mean of its own about x. With levels, each has its own τ.
+"""
 
 import dataclasses
 from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from numpyro import distributions
 
@@ -21,7 +25,17 @@ from mismeasure.posterior.parameters import (
     Support,
     Values,
 )
-from mismeasure.regression.dataset import Dataset, Readings, Replicates, mean_over
+from mismeasure.regression.assumptions import readings as assumed
+from mismeasure.regression.assumptions.base import Assumption
+from mismeasure.regression.dataset import (
+    Dataset,
+    Readings,
+    Replicates,
+    Rows,
+    by_level,
+    by_row,
+    mean_over,
+)
 from mismeasure.regression.least_squares import PRIOR_WIDTH, Guess, mean_root
 from mismeasure.regression.measurement import identification
 from mismeasure.regression.measurement.base import Evidence, Measurement, Proxy
@@ -30,125 +44,156 @@ from mismeasure.regression.parts import Check, Design, Gaussian, Inspection, Lab
 
 @dataclasses.dataclass(frozen=True)
 class Classical(Measurement):
-    """A subclass makes the reading's mean bias + gain·x, with the three methods that come first."""
+    """A subclass makes the reading's mean bias + gain·x, with the four methods that come first."""
 
     name = "classical"
 
-    term: int
-    replicates: int = 1
-    has_reference: bool = False
-    has_limit: bool = False
-
-    def calibration(self, values: Values, readings: Readings) -> tuple[Numbers, Numbers]:
-        """The bias and the gain of each row's best value."""
+    def calibration(self, values: Values, rows: Rows) -> tuple[Numbers, Numbers]:
+        """The bias and the gain of a reading on each row."""
         return 0.0, 1.0
 
-    def regressors(self, replicates: Replicates) -> list[Numbers]:
-        """What w − x is linear in, each (replicate, row)."""
+    def regressors(self, dataset: Dataset) -> list[Numbers]:
+        """What w − x is linear in, by row."""
         return []
 
     def weights(self, values: Values) -> Array:
-        """The coefficients of those."""
-        return jnp.zeros(0)
+        """The coefficients of those, (level, regressor)."""
+        return jnp.zeros((self.levels, 0))
 
     def bias_starts(self, dataset: Dataset) -> Starts:
         return {}
 
     @property
+    def shift(self) -> Slot:
+        return Slot("shift", self.term)
+
+    @property
     def is_plain(self) -> bool:
-        return self.name == Classical.name and not self.has_limit
+        extras = self.has_limit or self.shifts or self.levels > 1
+        return self.name == Classical.name and not extras
 
     def obstacle(self, name: str) -> str | None:
         if self.has_limit and not self.takes_noise:
             return f"lod= is not supported with {self.name} error, in {name!r}."
+        if self.shifts and self.replicates == 1:
+            return f"shifts=True needs replicates, and {name!r} has one reading."
         return None
 
     def parameters(self, labels: Labels) -> dict[Slot, Parameters]:
+        name = labels.terms[self.term]
+        sds = labels.by_level(self.term, self.levels, [f"error_sd[{name}]"])
+        later = range(2, self.replicates * self.shifts + 1)
         return {
-            self.sd: Parameters([f"error_sd[{labels.terms[self.term]}]"], POSITIVE, "variances")
+            self.sd: sds._replace(domain=POSITIVE, group="variances"),
+            self.shift: Parameters([f"shift[{name}, {k}]" for k in later], group="coefficients"),
         }
 
-    def variance(self, values: Values, readings: Readings) -> Array:
-        """τ², for each row."""
-        return values[self.sd][0] ** 2
+    def variance(self, values: Values, rows: Rows) -> Array:
+        """τ², on each row."""
+        return by_row(values[self.sd] ** 2, rows.readings[self.term].level)
 
     def reduce(self, replicates: Replicates) -> Readings:
-        xp, count, validated = (
-            replicates.unit.__array_namespace__(),
-            replicates.count,
-            replicates.validated,
-        )
+        xp = replicates.unit.__array_namespace__()
+        count, validated = replicates.count, replicates.validated
         readings = Readings(
             best=xp.where(validated, replicates.truth, replicates.mean),
             seen=validated | (count > 0),
             noise=xp.where(validated | (count == 0), 0, replicates.unit / count.clip(1)),
+            level=replicates.level,
+            shares=(replicates.detected / count.clip(1))[1:] if self.shifts else None,
         )
         if not self.has_limit:
             return readings
+        hidden = 1.0 * (replicates.present & ~replicates.detected)
         return readings._replace(
-            non_detects=1.0 * (replicates.present.sum(axis=-2) - count),
+            non_detects=hidden if self.shifts else hidden.sum(axis=0, keepdims=True),
             limit=replicates.limit,
             unit=xp.where(replicates.unit > 0, replicates.unit, 1),
         )
 
-    def evidence(self, replicates: Replicates) -> Evidence:
-        columns = [*self.regressors(replicates), replicates.values - replicates.truth]
-        table = jnp.stack([replicates.errors(each).ravel() for each in columns], axis=1)
-        root = linalg.triangle(table) if len(columns) > 1 else jnp.linalg.norm(table)[None, None]
-        return Evidence(root, replicates.df.sum())
+    def evidence(self, dataset: Dataset) -> Evidence:
+        own = dataset.replicates[self.term]
+        later = list(np.eye(self.replicates)[1:, :, None]) if self.shifts else []
+        columns = [*later, *self.regressors(dataset), own.values - own.truth]
+        table = jnp.stack([own.errors(each) for each in columns], axis=-1)
+
+        def root(member: Array) -> Array:
+            kept = (table * member[:, None]).reshape(-1, len(columns))
+            return linalg.triangle(kept) if columns[1:] else jnp.linalg.norm(kept)[None, None]
+
+        members = by_level(own.level, jnp.ones_like(own.unit))
+        return Evidence(jax.vmap(root)(members), members @ own.df)
 
     def squares(self, values: Values, evidence: Evidence) -> Array:
-        return jnp.sum((evidence.root @ jnp.append(-self.weights(values), 1)) ** 2)
+        """Of each level's errors."""
+        shifts = jnp.tile(values.get(self.shift, jnp.zeros(0)), (self.levels, 1))
+        weights = jnp.hstack([-shifts, -self.weights(values), jnp.ones((self.levels, 1))])
+        return jnp.sum(jnp.sum(evidence.root * weights[:, None], axis=-1) ** 2, axis=-1)
 
     def log_evidence(self, values: Values, evidence: Evidence) -> Array:
-        sd = values[self.sd][0]
-        return -evidence.df * jnp.log(sd) - self.squares(values, evidence) / (2 * sd**2)
+        sd = values[self.sd]
+        return -jnp.sum(evidence.df * jnp.log(sd) + self.squares(values, evidence) / (2 * sd**2))
+
+    def _shift_start(self, own: Replicates) -> Start:
+        first = jnp.where(own.validated, own.truth, own.values[0])
+        shown = own.detected[1:] & (own.validated | own.detected[0])
+        unit = jnp.full(len(shown), Guess.of(own.mean, own.count > 0).unit)
+        prior = DefaultPrior(distributions.Normal, (0.0, PRIOR_WIDTH * unit))
+        return Start(mean_over(shown, own.values[1:] - first), unit, prior=prior)
 
     def starts(
         self, dataset: Dataset, evidence: Evidence, exposure: Design
     ) -> tuple[Starts, Proxy]:
         rows, starts = dataset.rows, self.bias_starts(dataset)
+        if self.shifts:
+            starts[self.shift] = self._shift_start(dataset.replicates[self.term])
         readings, values = rows.readings[self.term], {s: each.value for s, each in starts.items()}
-        bias, gain = self.calibration(values, readings)
+        bias, gain = self._calibration_of_best(values, rows)
         value, seen = (readings.best - bias) / gain, rows.used & readings.seen
         if self.has_limit:
             value = jnp.where(readings.seen, value, readings.limit)
-            seen |= rows.used & (readings.non_detects > 0)
+            seen |= rows.used & readings.non_detects.any(axis=0)
         inexact, unit = seen & (readings.noise > 0), Guess.of(value, seen).unit
         noise = jnp.where(inexact.any(), mean_over(inexact, readings.noise / gain**2), 1)
         limits = dataset.priors.limits[self.sd]
         if limits.are(Support.FIXED).all():
-            variance, blend = jnp.mean(limits.lower**2), jnp.zeros(())
+            variance, blend = limits.lower**2, jnp.zeros(())
         else:
             squares, spread = self.squares(values, evidence), unit
             if self.is_modelled:
                 spread = mean_root(jnp.vstack([exposure.of(rows.columns), value]), seen)[-1, -1]
             variance = jnp.where(squares > 0, squares / evidence.df, 0.3 * spread**2 / noise)
-            blend = jnp.sum(inexact) / (jnp.sum(seen) + evidence.df)
+            blend = jnp.sum(inexact) / (jnp.sum(seen) + evidence.df.sum())
         reach = unit * jnp.where(inexact.any(), jnp.abs(mean_over(inexact, gain)), 1)
         width = PRIOR_WIDTH * jnp.maximum(reach, jnp.sqrt(variance))
-        starts[self.sd] = Start.positive(
-            jnp.full(len(limits.kinds), jnp.sqrt(variance)),
-            DefaultPrior(distributions.HalfNormal, (width,)),
-        )
-        return starts, Proxy(value, seen, 1 - mean_over(seen, inexact), noise, variance, blend)
+        prior = DefaultPrior(distributions.HalfNormal, (width,))
+        starts[self.sd] = Start.positive(jnp.sqrt(variance), prior)
+        exact = 1 - mean_over(seen, inexact)
+        return starts, Proxy(value, seen, exact, noise, variance.mean(), blend)
 
-    def _innovation(self, values: Values, prior: Gaussian, readings: Readings) -> tuple[Array, ...]:
-        """The best value's residual and variance, its error's share of that, and the gain."""
-        j, (bias, gain) = self.term, self.calibration(values, readings)
-        error = self.variance(values, readings) * readings.noise
-        residual = readings.best - bias - gain * prior.mean[j]
+    def _calibration_of_best(self, values: Values, rows: Rows) -> tuple[Numbers, Numbers]:
+        """On validation rows the best value is the truth itself."""
+        readings, (bias, gain) = rows.readings[self.term], self.calibration(values, rows)
+        if self.shifts:
+            bias += values[self.shift] @ readings.shares
+        if isinstance(bias, float):
+            return bias, gain
+        return jnp.where(readings.noise > 0, bias, 0), jnp.where(readings.noise > 0, gain, 1)
+
+    def _innovation(self, values: Values, prior: Gaussian, rows: Rows) -> tuple[Array, ...]:
+        """The best value's residual and variance, its error's part of that, and the gain."""
+        j, (bias, gain) = self.term, self._calibration_of_best(values, rows)
+        error = self.variance(values, rows) * rows.readings[j].noise
+        residual = rows.readings[j].best - bias - gain * prior.mean[j]
         return residual, gain**2 * prior.covariance[j][j] + error, error, gain
 
-    def update(
-        self, values: Values, prior: Gaussian, readings: Readings, share: Numbers
-    ) -> tuple[Gaussian, Numbers]:
+    def update(self, values: Values, prior: Gaussian, rows: Rows) -> tuple[Gaussian, Numbers]:
         """A Kalman filter's step."""
-        residual, variance, error, gain = self._innovation(values, prior, readings)
-        j, precision = self.term, readings.seen / variance
-        link = [gain * row[j] for row in prior.covariance]
+        residual, variance, error, gain = self._innovation(values, prior, rows)
+        j, seen = self.term, rows.readings[self.term].seen
+        link, precision = [gain * row[j] for row in prior.covariance], seen / variance
         # A product is exactly zero on validation rows, where a difference would leave rounding.
-        left = jnp.where(readings.seen, error * precision, 1)
+        left = jnp.where(seen, error * precision, 1)
         mean = [
             each + own * precision * residual for each, own in zip(prior.mean, link, strict=True)
         ]
@@ -159,27 +204,28 @@ class Classical(Measurement):
             ]
             for i, row in enumerate(prior.covariance)
         ]
-        return Gaussian(mean, covariance), readings.seen * log_normal(residual, variance, share)
+        return Gaussian(mean, covariance), seen * log_normal(residual, variance, rows.share)
 
-    def residuals(self, values: Values, prior: Gaussian, readings: Readings) -> Array:
-        residual, variance, *_ = self._innovation(values, prior, readings)
-        return jnp.where(readings.seen, residual / jnp.sqrt(variance), jnp.nan)
+    def residuals(self, values: Values, prior: Gaussian, rows: Rows) -> Array:
+        residual, variance, *_ = self._innovation(values, prior, rows)
+        return jnp.where(rows.readings[self.term].seen, residual / jnp.sqrt(variance), jnp.nan)
 
-    def log_remainder(
-        self, values: Values, readings: Readings, mean: Array, variance: Numbers
-    ) -> Array:
-        sd = jnp.sqrt(self.variance(values, readings) * readings.unit + variance)
-        return readings.non_detects * laws.log_ndtr((readings.limit - mean) * (1 / sd))
+    def log_remainder(self, values: Values, rows: Rows, mean: Array, variance: Numbers) -> Array:
+        readings, shifts = rows.readings[self.term], [0, *values.get(self.shift, ())]
+        scale = jax.lax.rsqrt(self.variance(values, rows) * readings.unit + variance)
+        return sum(
+            count * laws.log_ndtr((readings.limit - shift - mean) * scale)
+            for count, shift in zip(readings.non_detects, shifts, strict=True)
+        )  # type: ignore[return-value]
 
-    def draw_remainder(
-        self, key: Array, values: Values, prior: Gaussian, readings: Readings
-    ) -> Gaussian:
-        j, below = self.term, readings.non_detects > 0
-        variance = prior.covariance[j][j] + self.variance(values, readings) * readings.unit
+    def draw_remainder(self, key: Array, values: Values, prior: Gaussian, rows: Rows) -> Gaussian:
+        j, readings = self.term, rows.readings[self.term]
+        variance = prior.covariance[j][j] + self.variance(values, rows) * readings.unit
         top = laws.log_ndtr((readings.limit - prior.mean[j]) / jnp.sqrt(variance))
         chance = jnp.exp(top - jax.random.exponential(key, top.shape))
         surprise = jnp.sqrt(variance) * jax.scipy.special.ndtri(jnp.maximum(chance, 1e-300))
-        return prior.given([below * row[j] for row in prior.covariance], variance, surprise)
+        link = [readings.non_detects[0] * row[j] for row in prior.covariance]
+        return prior.given(link, variance, surprise)
 
     def reliability(self, values: Values, variance: Numbers, unit: float) -> Numbers:
         return variance / (variance + unit * values[self.sd] ** 2)
@@ -187,5 +233,25 @@ class Classical(Measurement):
     def checks(self, seen: Inspection) -> Iterator[Check]:
         if seen.batch.stated[self.term] is None:
             yield from identification.error_is_shown(self.term, seen)
-        elif self.takes_noise and not self.has_limit:
+        elif self.takes_noise and not self.has_limit and self.levels == 1:
             yield identification.error_is_possible(self.term, self.sd, seen)
+        if self.shifts:
+            yield identification.shifts_are_shown(self.term, seen)
+
+    def assumptions(self) -> list[Assumption]:
+        repeated, unshifted = self.replicates > 1, not self.shifts
+        shown = repeated or self.has_reference
+        applies = {
+            assumed.OneScale: repeated,
+            assumed.OneSize: shown,
+            assumed.NoWildErrors: shown,
+            assumed.OneMean: repeated and unshifted,
+            assumed.Unbiased: self.has_reference and (self.takes_noise or not self.is_modelled),
+            assumed.MeanIgnoresOutcome: self.has_reference and self.is_modelled,
+            assumed.SizeIgnoresOutcome: shown and self.is_modelled and not self.on_outcome,
+            assumed.StatedSize: shown,
+            assumed.OwnSize: repeated,
+            assumed.NoWildReadings: True,
+            assumed.ValidationIgnoresOutcome: self.has_reference,
+        }
+        return [kind(self.term) for kind, holds in applies.items() if holds]

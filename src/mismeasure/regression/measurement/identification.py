@@ -9,13 +9,13 @@ import scipy.special
 
 from mismeasure.posterior.parameters import Slot, Support
 from mismeasure.posterior.priors import Prior, Priors
-from mismeasure.regression.dataset import mean_over
+from mismeasure.regression.dataset import by_level, mean_over
 from mismeasure.regression.least_squares import roots
 from mismeasure.regression.parts import Check, Inspection
 
 IMPLAUSIBLE = 1e-4  # a chance this small means that the stated error is wrong, not unlucky
 _EDGES = scipy.special.expit(np.linspace(-12, 12, 26))
-_SHARES, WEIGHTS = (_EDGES[1:] + _EDGES[:-1]) / 2, np.diff(_EDGES)
+SHARES, WEIGHTS = (_EDGES[1:] + _EDGES[:-1]) / 2, np.diff(_EDGES)
 
 
 def stated_sds(priors: Priors, slot: Slot) -> np.ndarray:
@@ -31,7 +31,7 @@ def stated_sds(priors: Priors, slot: Slot) -> np.ndarray:
             logs = np.nan_to_num(_log_prior(priors.on(slot, 0), sds), nan=-np.inf) + np.log(sds)
         below = np.append(0, np.cumsum(scipy.special.softmax(logs)))
         ends = edges[[np.argmax(below > 1e-8) - 1, np.argmax(below > 1 - 1e-8)]]
-    return np.interp(_SHARES, below, edges)
+    return np.interp(SHARES, below, edges)
 
 
 @jax.jit
@@ -42,11 +42,14 @@ def _log_prior(prior: Prior, sds: jax.Array) -> jax.Array:
 
 def error_is_shown(term: int, seen: Inspection) -> Iterator[Check]:
     name, own = seen.labels.terms[term], seen.batch.replicates[term]
+    fewest = by_level(own.level, own.df).sum(axis=-1).min(axis=-1)
+    where = "" if own.level is None else "at one of its levels, "
     yield Check(
-        own.df.sum(axis=1) == 0,
+        fewest == 0,
         lambda _: (
-            f"Nothing identifies the size of the error in {name!r}: no row has two readings, or a "
-            f"reading and a reference value. Add some, or give sd= or a prior for error_sd[{name}]."
+            f"Nothing identifies the size of the error in {name!r}: {where}no row has two readings, "
+            "or a reading and a reference value. Add some, or give sd= or a prior for "
+            f"error_sd[{name}]."
         ),
     )
     yield Check(
@@ -54,6 +57,18 @@ def error_is_shown(term: int, seen: Inspection) -> Iterator[Check]:
         lambda _: (
             f"The readings of {name!r} never differ from each other or the reference, so they "
             "show no error. Check for a copied column, or drop me()."
+        ),
+    )
+
+
+def shifts_are_shown(term: int, seen: Inspection) -> Check:
+    own = seen.batch.replicates[term]
+    beside = own.detected[:, 1:] & (own.validated | own.detected[:, 0])[:, None]
+    return Check(
+        beside.sum(axis=-1).min(axis=-1) < 2,
+        lambda _: (
+            f"Shifts in {seen.labels.terms[term]!r} need each later replicate beside the first, or "
+            "beside a reference value, on two or more rows."
         ),
     )
 

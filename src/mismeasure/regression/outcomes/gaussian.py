@@ -16,6 +16,7 @@ from mismeasure.regression.quadrature import Rule
 
 class Gaussian(LocationScale):
     name = "gaussian"
+    alternatives = "family='lognormal' or 'logistic'"
     law = laws.NORMAL
 
     @property
@@ -45,5 +46,6 @@ class Gaussian(LocationScale):
 
 class LogNormal(LocationScale):
     name = "lognormal"
+    alternatives = "family='weibull' or 'loglogistic'"
     law = laws.NORMAL
     is_positive = True

@@ -23,6 +23,8 @@ from mismeasure.posterior.parameters import (
     Values,
 )
 from mismeasure.regression import quadrature
+from mismeasure.regression.assumptions.base import Assumption
+from mismeasure.regression.assumptions.outcome import Curves
 from mismeasure.regression.dataset import mean_over
 from mismeasure.regression.least_squares import PRIOR_WIDTH, Guess, is_constant
 from mismeasure.regression.outcomes.base import Expectation, Outcome, Times
@@ -37,6 +39,7 @@ class LocationScale(Outcome, Times):
     """ε is drawn from `law`, and the location is η / `per_location`."""
 
     law: ClassVar[Law]
+    alternatives: ClassVar[str]  # the families to try where its curves miss
     rules = quadrature.CENTRED_RULES
 
     censoring: Censoring = Censoring()  # noqa: RUF009  (it is immutable)
@@ -131,6 +134,10 @@ class LocationScale(Outcome, Times):
         if not self.is_positive:
             return constant
         return constant & (response.is_exact | ~used).all(axis=1) & bool(self.parameters(Labels()))
+
+    def assumptions(self) -> list[Assumption]:
+        """A linear model's coefficients do not rest on the shape of its errors."""
+        return [] if self.is_linear else [Curves(family=self)]
 
     def times(self) -> Times:
         return self

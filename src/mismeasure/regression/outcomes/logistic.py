@@ -10,6 +10,7 @@ from mismeasure.regression.outcomes.location_scale import LocationScale
 
 class Logistic(LocationScale):
     name = "logistic"
+    alternatives = "family='loglogistic' or 'gaussian'"
     law = laws.LOGISTIC
 
     def configured(self, left: LeftSide, effects: str) -> Self:
@@ -23,5 +24,6 @@ class Logistic(LocationScale):
 
 class LogLogistic(LocationScale):
     name = "loglogistic"
+    alternatives = "family='weibull' or 'lognormal'"
     law = laws.LOGISTIC
     is_positive = True

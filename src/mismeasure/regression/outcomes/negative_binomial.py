@@ -17,6 +17,8 @@ from mismeasure.posterior.parameters import (
     Values,
 )
 from mismeasure.regression import quadrature
+from mismeasure.regression.assumptions.base import Assumption
+from mismeasure.regression.assumptions.outcome import Zeros
 from mismeasure.regression.least_squares import Guess
 from mismeasure.regression.outcomes.poisson import Poisson
 from mismeasure.regression.parts import Labels
@@ -46,6 +48,9 @@ class NegativeBinomial(Poisson):
         (mixing, counting), theta = jax.random.split(key), values[THETA][0]
         frailty = jax.random.loggamma(mixing, theta, eta.shape) - jnp.log(theta)
         return super().draw(counting, values, eta + frailty, response)
+
+    def assumptions(self) -> list[Assumption]:
+        return [Zeros()]
 
     @property
     def needs_sandwich(self) -> bool:

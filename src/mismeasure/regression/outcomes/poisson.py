@@ -11,6 +11,8 @@ from jax.scipy.special import gammaln
 from mismeasure.formulas.responses import LeftSide
 from mismeasure.laws import Response
 from mismeasure.posterior.parameters import Values
+from mismeasure.regression.assumptions.base import Assumption
+from mismeasure.regression.assumptions.outcome import Dispersion, Zeros
 from mismeasure.regression.least_squares import Guess
 from mismeasure.regression.outcomes.base import Expectation, Outcome
 from mismeasure.tables.table import Table
@@ -48,6 +50,9 @@ class Poisson(Outcome):
     @property
     def needs_sandwich(self) -> bool:
         return True
+
+    def assumptions(self) -> list[Assumption]:
+        return [Dispersion(), Zeros()]
 
     def ratio(self, left: LeftSide) -> str:
         return "rate ratio"

@@ -28,6 +28,7 @@ SHAPE = Slot("shape")
 @dataclasses.dataclass(frozen=True)
 class Weibull(LocationScale):
     name = "weibull"
+    alternatives = "family='lognormal' or 'loglogistic'"
     law = laws.EXTREME_VALUE
     is_positive = True
     shape: ClassVar[float | None] = None
@@ -64,7 +65,9 @@ class Weibull(LocationScale):
 
 class Exponential(Weibull):
     name, shape = "exponential", 1.0
+    alternatives = "family='weibull'"
 
 
 class Rayleigh(Weibull):
     name, shape = "rayleigh", 2.0
+    alternatives = "family='weibull'"

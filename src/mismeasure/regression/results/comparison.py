@@ -18,7 +18,9 @@ class Comparison(pd.DataFrame):
     @classmethod
     def of(cls, fits: Mapping[str, Fit], skipped: Mapping[str, str]) -> Self:
         tables = {
-            method: each.summary()[list(wald.STATISTICS)].assign(status=each.status)
+            method: each.summary()[list(wald.STATISTICS)].assign(
+                status=each.status, widened=each.widened
+            )
             for method, each in fits.items()
         }
         table = cls(pd.concat(tables, names=["method"]).reset_index())

@@ -1,7 +1,7 @@
 """The words of a printed regression: what was fitted, to which rows, and with which priors."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from mismeasure.posterior.priors import Prior, Priors, transformed
 from mismeasure.regression.formula.encoded import Encoded
 from mismeasure.regression.formula.priors import key_for
 from mismeasure.regression.parts import COEFFICIENTS
+from mismeasure.regression.review import HELD, MISFIT, REPORTED, SMALL, UNTESTED, WARNED, Verdict
 
 PRIOR_SHARE = 0.4  # of the prior's SD; separation leaves about 0.6
 
@@ -35,11 +36,32 @@ def describe_rows(encoded: Encoded) -> list[str]:
             "with no reading": ~own.is_read & ~own.validated,
         }
         known = f" of SD {term.sd}" if term.sd else ""
-        lines.append(f"{term.name}: {term.error} error{known}{_listed(counts, used, '; rows')}.")
+        lines.append(
+            f"{term.name}: {term.part().name} error{known}{_listed(counts, used, '; rows')}."
+        )
     if (binary := formula.binary) and rows.categories:
         reading, truth, *_ = rows.categories
         counts = {"validated": ~np.isnan(truth), "with no reading": np.isnan(reading)}
         lines.append(f"{binary.name}: misclassified{_listed(counts, used, '; rows')}.")
+    return lines
+
+
+def describe_tests(verdicts: Sequence[Verdict]) -> list[str]:
+    """A line for each assumption that was refuted and is not in the status, and one for the rest."""
+
+    def chance(p_value: float) -> str:
+        return "p < 1e-9" if p_value < 1e-9 else f"p = {p_value:.1g}"
+
+    lines = [
+        f"The data refute that {claim} ({chance(p_value)}). "
+        + ("It is fitted as written." if action == REPORTED else f"The model was {action}.")
+        for claim, p_value, action in verdicts
+        if action not in (HELD, SMALL, UNTESTED, MISFIT, WARNED)
+    ]
+    actions = [each.action for each in verdicts]
+    if passed := actions.count(HELD) + actions.count(SMALL):
+        tested = len(actions) - actions.count(UNTESTED)
+        lines.append(f"{passed} of {tested} tested assumptions stand: see assumptions().")
     return lines
 
 
@@ -55,6 +77,8 @@ def describe_priors(encoded: Encoded, priors: Priors, bayes: bool) -> pd.Series:
         p.sd for p in structure.measurements if encoded.layout.formula.measured[p.term].sd
     }
     for slot, own in encoded.layout.parameters.items():
+        if own.is_hidden or own.is_derived:
+            continue
         for index, name in enumerate(own.names):
             limits, prior = priors.limits[slot], priors.on(slot, index)
             if limits.kinds[index] is Support.FIXED:
@@ -79,6 +103,8 @@ def describe_priors(encoded: Encoded, priors: Priors, bayes: bool) -> pd.Series:
 def _own_priors(encoded: Encoded, priors: Priors) -> Iterator[tuple[str, Prior, int]]:
     """Each parameter that has a proper prior on itself alone, with its place in that."""
     for prior in priors.densities:
+        if encoded.structure.slots[prior.slot].is_hidden:
+            continue
         for place, index in enumerate(prior.indices):
             if prior.distribution is not None and (
                 prior.centring is None

@@ -15,13 +15,13 @@ from mismeasure.posterior.tables import for_reading
 from mismeasure.regression import predictive
 from mismeasure.regression.estimators import wald
 from mismeasure.regression.estimators.base import Estimate, Estimator
-from mismeasure.regression.formula.encoded import Encoded
 from mismeasure.regression.formula.new_rows import read_new_rows
 from mismeasure.regression.parts import COEFFICIENTS
 from mismeasure.regression.results import describing
 from mismeasure.regression.results.curves import TimeSummaries
 from mismeasure.regression.results.draws import MOST_CELLS, Draws
 from mismeasure.regression.results.rowwise import RowSummaries
+from mismeasure.regression.review import Review, Verdict
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -46,15 +46,20 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
 
     def __init__(
         self,
-        encoded: Encoded,
+        review: Review,
         estimator: Estimator,
         estimates: Estimates,
         estimate: Estimate,
         notes: list[str],
         refit: Callable[[str], "RegressionFit"],
+        as_written: bool,
     ) -> None:
         """`refit` fits the same data by another method."""
-        super().__init__(estimates.frame(0), estimates.status[0], estimate.posterior, notes)
+        encoded, posterior = review.encoded, estimate.posterior
+        shown = posterior and posterior._replace(draws=estimates.draws[0])
+        super().__init__(estimates.frame(0), estimates.status[0], shown, notes)
+        self.widened, self._review, self._as_written = estimates.widened[0], review, as_written
+        self._estimate_of = functools.partial(estimates.of, np.zeros(1, int))
         self._encoded, self._estimator, self._estimate = encoded, estimator, estimate
         self.method, self._fineness = estimator.name, int(estimate.fineness)
         self._ratio = encoded.structure.outcome.ratio(encoded.layout.formula.outcome)
@@ -67,7 +72,8 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
             raise InputError(f"This fit has no estimates. Its status is: {self.status}.")
         priors, point = self._encoded.whole.priors, self._estimate.point
         if point is None:
-            return Draws(np.stack(list(self.draws.values()), axis=-1), priors)
+            assert self._estimate.posterior is not None
+            return Draws(np.moveaxis(self._estimate.posterior.draws, 0, -1), priors)
         slots = self._estimator.slots(self._encoded.structure)
         return Draws.around(point, wald.Scales.of(priors, slots), priors)
 
@@ -76,7 +82,9 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
     ) -> pd.DataFrame:
         if self._estimate.point is None:
             return super()._summarise(evaluate)
-        values = evaluate(dict(zip(self._summary.index, self._draws.flat().T, strict=True)))
+        structure = self._encoded.structure
+        shown = structure.shown(self._estimate.priors, self._estimator.slots(structure))
+        values = evaluate(dict(zip(self._summary.index, self._draws.flat().T[shown], strict=True)))
         return self._draws.summarise(np.array(list(values.values()), float).T).set_axis(
             list(values)
         )
@@ -115,6 +123,17 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
         with np.errstate(over="ignore"):
             return table.set_axis(["estimate", "lower", "upper"], axis=1).apply(np.exp)
 
+    @functools.cached_property
+    def _verdicts(self) -> list[Verdict]:
+        review = self._review
+        if self._as_written:  # then nothing has needed the tests until now
+            review = Review.of(self._encoded, review.batch, self._estimator)
+        return review.verdicts(self._estimate_of, acted=not self._as_written)
+
+    def assumptions(self) -> pd.DataFrame:
+        """Each `assumption` that data can test, its test's `p_value`, and the `action` taken."""
+        return pd.DataFrame(self._verdicts, columns=list(Verdict._fields))
+
     def priors(self) -> pd.Series:
         """Each parameter's prior, defaults included, as text in the data's own units."""
         return describing.describe_priors(
@@ -137,7 +156,12 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
     def _heading(self) -> list[str]:
         encoded, title = self._encoded, self._estimator.title
         title = f"{title[0].upper()}{title[1:]}; {describing.describe_family(encoded)}."
-        return [encoded.layout.formula.text, title, *describing.describe_rows(encoded)]
+        return [
+            encoded.layout.formula.text,
+            title,
+            *describing.describe_rows(encoded),
+            *describing.describe_tests(self._verdicts),
+        ]
 
     def _sections(self) -> Sequence[tuple[str, pd.DataFrame]]:
         [(_, table)] = super()._sections()
@@ -207,6 +231,9 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
 
     def _arviz_groups(self) -> dict[str, dict[str, np.ndarray]]:
         groups = super()._arviz_groups()
+        structure = self._encoded.structure
+        if structure.is_differential and not structure.outcome.is_binary:
+            return groups
         if self._draws.vectors[..., 0].size * len(self._encoded.positions) <= MOST_CELLS:
             groups["log_likelihood"] = {"outcome": self.log_likelihood()}
         return groups

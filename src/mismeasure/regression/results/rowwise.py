@@ -108,10 +108,10 @@ class RowSummaries:
             )
 
         def evaluate(draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-            shape, limits, shares = (
+            shares: dict[str, np.ndarray] = {}
+            shape, limits = (
                 next(iter(draws.values())).shape,
                 encoded.whole.priors.limits,
-                {},
             )
             values: dict[Slot, Numbers] = {
                 slot: np.stack(
@@ -125,7 +125,11 @@ class RowSummaries:
             for j in exposure.modelled:
                 own, variance = encoded.whole.replicates[j], values[exposure.sd(j)][0] ** 2
                 part, unit = encoded.structure.measurements[j], own.unit[own.is_read].mean()
-                [shares[layout.formula.measured[j].name]] = part.reliability(values, variance, unit)
+                name, found = layout.labels.terms[j], part.reliability(values, variance, unit)
+                names = (
+                    [f"{name}, {each}" for each in layout.by[j].names] if j in layout.by else [name]
+                )
+                shares |= zip(names, found, strict=True)
             return shares
 
         return self._summarise(evaluate)

@@ -1,0 +1,98 @@
+"""What an `mc` term assumes of its readings."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import xlogy
+
+from mismeasure.posterior.parameters import Support
+from mismeasure.regression.assumptions.base import OUTCOME, Assumption, Sequential, Test, centred
+from mismeasure.regression.dataset import by_level
+
+if TYPE_CHECKING:
+    from mismeasure.regression.examination import Examination
+
+
+def _accuracy_follows(seen: "Examination", given: list[Array], tested: list[Array]) -> Test:
+    """A score test within each true category. The size is the SD of the chance of a right reading."""
+    assert seen.dataset.rows.categories is not None
+    reading, truth, _, level = seen.dataset.rows.categories
+
+    def within(category: Array) -> tuple[Array, ...]:
+        among = seen.rows.used & (truth == category) & (reading >= 0)
+        right, count = centred(1.0 * (reading == truth), among), among.sum()
+        regressors = [*by_level(level, 1.0 * among), *(centred(x, among) for x in given + tested)]
+        fit = Sequential.of(regressors, right, count)
+        squares, df = fit.squares[-len(tested) :].sum(), fit.added[-len(tested) :].sum()
+        # With only a few wrong readings, or right ones, the statistic is far from χ².
+        enough = right @ right >= 4
+        statistic = count * squares / (squares + fit.residuals @ fit.residuals)
+        return (
+            jnp.where(enough, statistic, 0),
+            df * enough,
+            enough * jnp.sqrt(squares / count.clip(1)),
+        )
+
+    statistics, df, sizes = jax.vmap(within)(jnp.arange(2))
+    return Test(statistics.sum() / df.sum(), df.sum(), sizes.max())
+
+
+class AccuracyIgnoresOutcome(Assumption):
+    claim = "the misclassification of {term} does not depend on the outcome"
+    remedy = "Give by= a column of the outcome's categories, or fit only the validation rows."
+    wider: ClassVar = {"by": OUTCOME}
+    least_size = 0.01
+
+    def test(self, seen: "Examination") -> Test:
+        test = _accuracy_follows(seen, seen.covariates(seen.rows.used), [seen.score])
+        return test._replace(widens=seen.structure.outcome.is_binary)
+
+
+class AccuracyIgnoresCovariates(Assumption):
+    claim = "the misclassification of {term} does not depend on the covariates"
+    remedy = "Give by= the column that it depends on, grouped if that is continuous."
+    least_size = 0.05
+
+    def test(self, seen: "Examination") -> Test:
+        return _accuracy_follows(seen, [seen.score], seen.covariates(seen.rows.used))
+
+
+class StatedAccuracy(Assumption):
+    """Among any rows, the share that read 1 lies between 1 − specificity and the sensitivity.
+
+    Among those known to be truly 1 or 0, it is one of those. Each is a likelihood-ratio test.
+    """
+
+    claim = "the stated sensitivity and specificity of {term} are possible"
+    remedy = "Check that they are not swapped, or state a belief about each in `priors`."
+    least_size = 0.005
+
+    def test(self, seen: "Examination") -> Test | None:
+        assert seen.structure.binary is not None
+        assert seen.dataset.rows.categories is not None
+        limits = seen.dataset.priors.limits[seen.structure.binary.error.accuracy]
+        if not (fixed := limits.are(Support.FIXED)).any():
+            return None
+        categories, used = seen.dataset.rows.categories, seen.rows.used
+        sides = jnp.stack([seen.score, *seen.covariates(used)])
+        strata = 1.0 * jnp.vstack([used, sides > 0, sides < 0])
+        read = by_level(categories.level, 1.0 * (categories.reading >= 0))
+        count, ones = read @ strata.T, (read * (categories.reading == 1)) @ strata.T
+        stated = jnp.where(fixed, limits.lower, 1).reshape(-1, 2)
+        expected = jnp.clip(ones / count, 1 - stated[:, 1:], stated[:, :1])
+        validated, right = categories.tally()
+        count, hits, chance = (
+            jnp.append(by_stratum, by_truth[np.flatnonzero(fixed)])
+            for by_stratum, by_truth in (
+                (count, validated),
+                (ones, right),
+                (expected, stated.ravel()),
+            )
+        )
+        share, chance = hits / count, jnp.clip(chance, 1e-12, 1 - 1e-12)
+        deviance = xlogy(hits, share / chance) + xlogy(count - hits, (1 - share) / (1 - chance))
+        worst = jnp.nanargmax(deviance)
+        return Test(2 * deviance[worst], 1.0, jnp.abs(share - chance)[worst], trials=len(count) / 2)
