@@ -211,6 +211,8 @@ def _run_fit(
         saving.refuse_to_overwrite(out, overwrite)
     result: Fit = fitter(priors=_pairs("--prior", priors), **arguments)
     _write(sys.stdout, saving.FORMATS[style](result).rstrip("\n"))
+    if result.widened and style == "csv":
+        _write(sys.stderr, f"note: the model was widened: {result.widened}.")
     if out is not None:
         saving.save(result, out)
     return 0 if result.converged else NOT_CONVERGED

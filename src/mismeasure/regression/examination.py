@@ -60,7 +60,7 @@ class NaiveFit(NamedTuple):
         return -gain if change is None else gain
 
     def regress(self, regressors: list[Array], response: Array, kept: Numbers = True) -> Sequential:
-        """On a constant first. By its weights, the sums of squares are in squared standard errors."""
+        """On a constant first. The sums of squares are in squared standard errors."""
         used = self.seen.rows.used & kept
         root = used * jnp.sqrt(self.weights)
         own = [root, *(root * centred(each, used) for each in regressors)]

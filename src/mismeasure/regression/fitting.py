@@ -105,8 +105,8 @@ def fit_many(
 ) -> pd.DataFrame:
     """Fit every group of column `by` in one batched computation. The arguments are `fit`'s.
 
-    Returns the summaries stacked, with `by`, `parameter`, `status` and `widened`. A group that cannot
-    be fitted, or does not converge, has the cause as its status and leaves the others untouched.
+    Returns the summaries stacked, with `by`, `parameter`, `status` and `widened`. A group that
+    cannot be fitted, or is flagged, has the cause as its status and leaves the others untouched.
     """
     analysis = RegressionAnalysis.of(formula, **arguments, alone=False)
     table = Table(data, analysis.columns, group_column(by))

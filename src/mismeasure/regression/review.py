@@ -99,7 +99,7 @@ class Review:
         """Act on the tests that waited for the fit."""
         for assumption, test in self.tests.items():
             if (whole := self.completed(assumption, estimate)) is not test:
-                for i in np.flatnonzero(matters(assumption, whole)):
+                for i in np.flatnonzero(matters(assumption, whole)).tolist():
                     self.misfits.setdefault(self.batch.groups[i], self.complaint(assumption, i))
 
     def verdicts(self, estimate: Callable[[str], np.ndarray], acted: bool) -> list[Verdict]:
@@ -135,9 +135,8 @@ def p_values(test: Test) -> np.ndarray:
 
 def matters(assumption: Assumption, test: Test) -> np.ndarray:
     """Whether the departure is both beyond chance and large enough to act on."""
-    found = test.size > assumption.least_size
-    found[found] = p_values(take(test, found)) < LEVEL
-    return found
+    large = test.size > assumption.least_size
+    return large & (p_values(test) < LEVEL) if large.any() else large
 
 
 @dataclasses.dataclass(frozen=True)

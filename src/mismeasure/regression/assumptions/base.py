@@ -89,11 +89,13 @@ class Sequential(NamedTuple):
             return (matrix - jnp.outer(slopes, matrix[k]), left - added), found
 
         start = jnp.hstack([gram, jnp.eye(size + 1)]), jnp.asarray(df, float)
-        (matrix, left), found = jax.lax.scan(sweep, start, jnp.arange(size))
-        return cls(*found, (matrix[-1, size + 1 :] @ table).reshape(response.shape), left)
+        (matrix, left), (slopes, squares, added) = jax.lax.scan(sweep, start, jnp.arange(size))
+        return cls(
+            slopes, squares, added, (matrix[-1, size + 1 :] @ table).reshape(response.shape), left
+        )
 
     def test(self, among: slice, per_square: Numbers) -> Test:
-        """F for these regressors. The size is the root of their sum of squares times `per_square`."""
+        """F for these regressors. The size is the root of `per_square` times their squares."""
         squares, df = self.squares[among].sum(), self.added[among].sum()
         statistic = squares / df / (jnp.sum(self.residuals**2) / self.residual_df)
         return Test(statistic, df, jnp.sqrt(squares * per_square), self.residual_df)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def _accuracy_follows(seen: "Examination", given: list[Array], tested: list[Array]) -> Test:
-    """A score test within each true category. The size is the SD of the chance of a right reading."""
+    """A score test within each true category. The size is the SD of the accuracy."""
     assert seen.dataset.rows.categories is not None
     reading, truth, _, level = seen.dataset.rows.categories
 

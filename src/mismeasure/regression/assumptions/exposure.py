@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from mismeasure import laws
@@ -43,7 +42,7 @@ class GaussianTruth(Assumption):
         for kind in (own.seen & (own.error > 0), own.seen & (own.error == 0)):
             each = centred(own.residual / sd, kind)
             scores += each * jnp.sqrt(kind.sum() / jnp.maximum(each @ each, 1e-300))
-        # Tweedie's formula: E(x given w) is w plus the error variance times the score of w's density.
+        # By Tweedie, E(x given w) is w plus the error variance times the score of w's density.
         change = own.seen * own.error / sd * (_density_score(scores, own.seen) + scores)
         moved = naive.regress(list(naive.design), naive.effect(self.term, change))
         signal = naive.regress(list(naive.design), naive.effect(self.term))
@@ -104,6 +103,6 @@ def _completed_residuals(seen: "Examination", term: int) -> tuple[Array, Array, 
 
     first = values, jnp.sqrt(mean_over(used, centred(values, used) ** 2))
     mean, sd = jax.lax.fori_loop(0, 50, step, first)
-    scores, even = (values - mean) / sd, (0.5 + np.arange(len(used)) * (5**0.5 - 1) / 2) % 1
+    scores, even = (values - mean) / sd, (0.5 + jnp.arange(len(used)) * (5**0.5 - 1) / 2) % 1
     drawn = laws.NORMAL.quantile(even * jnp.exp(laws.log_ndtr(scores)))
     return jnp.where(hidden, drawn, scores), used, hidden

@@ -1,6 +1,5 @@
 """From a formula and a table to batches of padded arrays, with every data set checked."""
 
-import collections
 import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -160,9 +159,9 @@ def _choose_rows(
         reading, truth, *_ = read.categories
         validating.append(~np.isnan(reading + truth))
         gaps[formula.binary.name] = np.isnan(reading) & (not estimator.models_truth)
-    for place, term in enumerate(formula.terms):
-        if term.by:
-            gap = gaps[str(term.by)] = read_cells(term.by, table).isna().to_numpy()
+    for place, by in enumerate(term.by for term in formula.terms):
+        if by:
+            gap = gaps[str(by)] = read_cells(by, table).isna().to_numpy()
             validating[place] = validating[place] & ~gap
 
     sound, empty = ~table.faulty, says_nothing(read.response)
@@ -211,7 +210,7 @@ def _gather_rows(
     if not used.all():
         described = _describe(layout, read.covariates.iloc[positions], used, columns)
     members = {j: own.members(table)[:, positions] for j, own in layout.by.items()}
-    placed = collections.defaultdict(lambda: True, {j: own.any(0) for j, own in members.items()})
+    placed = [np.any(members.get(j, [True]), axis=0) for j in range(len(layout.formula.terms))]
     # A row at no level adds nothing, but needs an error SD like any other.
     levels = {
         j: own | (~placed[j] & (np.arange(len(own)) == 0)[:, None]) for j, own in members.items()

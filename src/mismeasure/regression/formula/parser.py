@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import functools
+from collections.abc import Collection
 from typing import TypeVar
 
 import numpy as np
@@ -223,12 +224,15 @@ def _me(
         reference,
         sd,
         lod,
-        error and one_of("error", _constant(error, "error", str), ERRORS),
-        distribution
-        and one_of("distribution", _constant(distribution, "distribution", str), DISTRIBUTIONS),
+        _choice(error, "error", ERRORS),
+        _choice(distribution, "distribution", DISTRIBUTIONS),
         _constant(shifts, "shifts", bool),
         _by(by),
     )
+
+
+def _choice(argument: Expression | None, name: str, known: Collection[str]) -> str | None:
+    return one_of(name, _constant(argument, name, str), known) if argument else None
 
 
 def _by(by: Expression | None) -> Expression | None:

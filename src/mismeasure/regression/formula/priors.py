@@ -146,7 +146,7 @@ def stated_errors(
             )
     if estimator.models_error and structure.binary and formula.binary:
         slot = structure.binary.error.accuracy
-        names = layout.parameters[slot].names
+        names = list(layout.parameters[slot].names)
         if not (
             formula.binary.reference or all(priors.is_stated(slot, i) for i in range(len(names)))
         ):

@@ -47,8 +47,8 @@ def error_is_shown(term: int, seen: Inspection) -> Iterator[Check]:
     yield Check(
         fewest == 0,
         lambda _: (
-            f"Nothing identifies the size of the error in {name!r}: {where}no row has two readings, "
-            "or a reading and a reference value. Add some, or give sd= or a prior for "
+            f"Nothing identifies the size of the error in {name!r}: {where}no row has two "
+            "readings, or a reading and a reference value. Add some, or give sd= or a prior for "
             f"error_sd[{name}]."
         ),
     )

@@ -47,7 +47,7 @@ def describe_rows(encoded: Encoded) -> list[str]:
 
 
 def describe_tests(verdicts: Sequence[Verdict]) -> list[str]:
-    """A line for each assumption that was refuted and is not in the status, and one for the rest."""
+    """A line for each refuted assumption that is not in the status, and one for the rest."""
 
     def chance(p_value: float) -> str:
         return "p < 1e-9" if p_value < 1e-9 else f"p = {p_value:.1g}"
