@@ -62,6 +62,7 @@ def priors(kind, family):
         chosen |= {
             "calibration[w, Intercept]": slope,
             "calibration[w, slope]": dist.Normal(0.8, 0.15),
+            "calibration[w, z]": slope,
         }
     if kind == "several":
         chosen |= {
@@ -77,6 +78,7 @@ def analysis(kind, family):
     return {
         "formula": f"{OUTCOMES[family]} + {TERMS[kind]}",
         "family": family,
+        "as_written": True,
         "priors": priors(kind, family),
     }
 
@@ -97,6 +99,11 @@ def _exposure_mean(p, name="w"):
 def _predictor(p, x, v=0.0):
     extras = p.get("w:z", 0) * x * Z + p.get("I(w ** 2)", 0) * x**2 + p.get("v", 0) * v
     return p["Intercept"] + p["z"] * Z + p["w"] * x + extras
+
+
+def _reading_mean(p, x):
+    bias = p.get("calibration[w, Intercept]", 0) + p.get("calibration[w, z]", 0) * Z
+    return bias + p.get("calibration[w, slope]", 1) * x
 
 
 def _second_truth(p, standard, own):
@@ -121,7 +128,7 @@ def simulate(key, kind, family):
         x, data["w"] = own + tau * standard, own
     else:
         x = _exposure_mean(p) + p["exposure_sd[w]"] * standard
-        mean = p.get("calibration[w, Intercept]", 0) + p.get("calibration[w, slope]", 1) * x
+        mean = _reading_mean(p, x)
         data = {"w": mean + tau * first, "w2": mean + tau * second}
     if kind == "replicates":
         data = {
@@ -187,9 +194,7 @@ def model(kind, family, data):
     total, v = jnp.where(np.isnan(known), 0, dist.Normal(mean, sd).log_prob(x)), 0.0
     for name in [] if kind == "berkson" else ["w", "w2"] if "w2" in TERMS[kind] else ["w"]:
         reading = np.log(data[name]) if kind == "multiplicative" else data[name]
-        law = dist.Normal(
-            p.get("calibration[w, Intercept]", 0) + p.get("calibration[w, slope]", 1) * x, tau
-        )
+        law = dist.Normal(_reading_mean(p, x), tau)
         density = law.log_prob(np.nan_to_num(reading))
         if "lod" in TERMS[kind]:
             density = jnp.where(

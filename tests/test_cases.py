@@ -25,7 +25,11 @@ WIDER_BOUNDS = {"bayes": (0.2, 0.15), "ml": (0.02, 0.05)}
 
 def read_case(shared, name, file="cases.json"):
     case = json.loads((shared / file).read_text())[name]
-    return case["call"], shared / case["data"], pd.DataFrame(case["expected"]).T
+    return (
+        case["call"] | {"as_written": True},
+        shared / case["data"],
+        pd.DataFrame(case["expected"]).T,
+    )
 
 
 def assert_agrees(summary, expected, method="bayes", bounds=BOUNDS):
@@ -64,7 +68,7 @@ def test_other_cases(shared, name):
     assert_agrees(fit.summary(), expected, call.get("method", "bayes"))
 
 
-@pytest.mark.parametrize("name", ["negative_binomial", "overdispersed"])
+@pytest.mark.parametrize("name", ["negative_binomial", "overdispersed", "differential"])
 def test_wider_cases(shared, name):
     call, path, expected = read_case(shared, name, "wider-cases.json")
     fit = mm.fit(data=path, **call, ess=4000)
@@ -75,6 +79,7 @@ def test_wider_cases(shared, name):
 def test_framingham_from_the_command_line(shared, capsys):
     call, path, expected = read_case(shared, "framingham")
     command = ["fit", call["formula"], str(path), "--family", "binomial", "--ess", "4000"]
+    command += ["--as-written"]
     command += [f"--prior={key}={value}" for key, value in call["priors"].items()]
     assert main([*command, "--format", "csv"]) == 0
     assert_agrees(

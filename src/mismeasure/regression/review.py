@@ -191,7 +191,10 @@ class Chooser:
         term, arguments = formula.terms[assumption.term], _arguments(formula, assumption)
         advice, wider = f"Write {_written(formula, assumption)}.", None
         in_units = any(f"[{term.name}" in key or key == "variances" for key in self.prior_keys)
-        if any(getattr(term, key) not in (None, value) for key, value in arguments.items()):
+        stated = {key: getattr(term, key) for key in arguments if getattr(term, key) is not None}
+        if stated == arguments:  # it is that wide already
+            faults = dict.fromkeys(groups, "")
+        elif any(value != arguments[key] for key, value in stated.items()):
             remedy = review.say(assumption, assumption.remedy)
             faults = dict.fromkeys(groups, remedy if review.widened and remedy else advice)
         elif assumption.rescales and (in_units or getattr(term, "sd", None)):
@@ -220,9 +223,10 @@ def _arguments(formula: Formula, assumption: Assumption) -> Mapping[str, object]
 
 
 def _written(formula: Formula, assumption: Assumption) -> str:
-    pairs = _arguments(formula, assumption).items()
+    term, arguments = formula.terms[assumption.term], _arguments(formula, assumption)
+    pairs = [(key, value) for key, value in arguments.items() if getattr(term, key) != value]
     text = ", ".join(f"{key}={v!r}" if isinstance(v, str) else f"{key}={v}" for key, v in pairs)
-    return f"{text} for {formula.terms[assumption.term].name}"
+    return f"{text} for {term.name}"
 
 
 def _moved_on(review: Review, assumption: Assumption) -> Review:

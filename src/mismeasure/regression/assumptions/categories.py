@@ -10,14 +10,17 @@ from jax.scipy.special import xlogy
 
 from mismeasure.posterior.parameters import Support
 from mismeasure.regression.assumptions.base import OUTCOME, Assumption, Sequential, Test, centred
-from mismeasure.regression.dataset import by_level
+from mismeasure.regression.dataset import by_level, mean_over
 
 if TYPE_CHECKING:
     from mismeasure.regression.examination import Examination
 
 
 def _accuracy_follows(seen: "Examination", given: list[Array], tested: list[Array]) -> Test:
-    """A score test within each true category. The size is the SD of the accuracy."""
+    """A score test within each true category.
+
+    The size is about the share of all rows whose category the difference in accuracy would change.
+    """
     assert seen.dataset.rows.categories is not None
     reading, truth, _, level = seen.dataset.rows.categories
 
@@ -28,23 +31,24 @@ def _accuracy_follows(seen: "Examination", given: list[Array], tested: list[Arra
         fit = Sequential.of(regressors, right, count)
         squares, df = fit.squares[-len(tested) :].sum(), fit.added[-len(tested) :].sum()
         # With only a few wrong readings, or right ones, the statistic is far from χ².
-        enough = right @ right >= 4
+        enough = right @ right >= 2
         statistic = count * squares / (squares + fit.residuals @ fit.residuals)
-        return (
-            jnp.where(enough, statistic, 0),
-            df * enough,
-            enough * jnp.sqrt(squares / count.clip(1)),
-        )
+        size = jnp.sqrt(squares * count) / jnp.sum(seen.rows.used & (truth >= 0))
+        return jnp.where(enough, statistic, 0), df * enough, enough * size
 
     statistics, df, sizes = jax.vmap(within)(jnp.arange(2))
-    return Test(statistics.sum() / df.sum(), df.sum(), sizes.max())
+    return Test(
+        statistics.sum() / df.sum(),
+        df.sum(),
+        sizes.sum() * mean_over(seen.rows.used, ~(truth >= 0)),
+    )
 
 
 class AccuracyIgnoresOutcome(Assumption):
     claim = "the misclassification of {term} does not depend on the outcome"
     remedy = "Give by= a column of the outcome's categories, or fit only the validation rows."
     wider: ClassVar = {"by": OUTCOME}
-    least_size = 0.01
+    least_size = 0.005
 
     def test(self, seen: "Examination") -> Test:
         test = _accuracy_follows(seen, seen.covariates(seen.rows.used), [seen.score])
@@ -54,7 +58,7 @@ class AccuracyIgnoresOutcome(Assumption):
 class AccuracyIgnoresCovariates(Assumption):
     claim = "the misclassification of {term} does not depend on the covariates"
     remedy = "Give by= the column that it depends on, grouped if that is continuous."
-    least_size = 0.05
+    least_size = 0.03
 
     def test(self, seen: "Examination") -> Test:
         return _accuracy_follows(seen, [seen.score], seen.covariates(seen.rows.used))

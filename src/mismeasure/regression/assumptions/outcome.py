@@ -21,9 +21,7 @@ if TYPE_CHECKING:
     from mismeasure.regression.examination import Examination
     from mismeasure.regression.outcomes.location_scale import LocationScale
 
-EDGES = np.array(
-    [-1.4, -0.7, 0, 0.7, 1.4, 2.5]
-)  # of bins, in SDs of the events' log hazards so far
+EDGES = np.array([-1.4, -0.7, 0, 0.7, 1.4, 2.5])  # of bins, in SDs of the events
 
 
 class _OfFamily(Assumption):
@@ -81,10 +79,9 @@ class Zeros(_OfFamily):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Curves(_OfFamily):
-    """Events against those expected, in bins of each row's fitted cumulative hazard.
+    """Events against those expected, in bins of time, and of the residual from the fit.
 
-    The size is the widest gap between the fitted survival curve and the one that those bins give,
-    as a share of the risk up to the last bin.
+    The size is the most that their running totals differ by, as a share of all the events.
     """
 
     claim = "the curves of the {family} family follow the data's own"
@@ -107,27 +104,28 @@ class Curves(_OfFamily):
             key = jax.random.key(0, impl="philox4x32")
             exit_ = jnp.where(event, family.complete(key, naive.values, naive.eta, response), exit_)
 
-        sigma = family.sigma(naive.values)
+        sigma, location = family.sigma(naive.values), family.location(naive.values, naive.eta)
+        entry = jnp.full_like(exit_, -jnp.inf) if response.entry is None else response.entry
 
-        def so_far(bound: Array) -> Array:
-            z = (bound - family.location(naive.values, naive.eta)) / sigma
-            return jnp.where(used & (bound > -jnp.inf), -family.law.log_sf(z), 0)
+        def in_bins(origin: Array) -> tuple[Array, Array, Array]:
+            own = jnp.where(event, exit_ - origin, 0)
+            edges = (
+                mean_over(event, own) + jnp.sqrt(mean_over(event, centred(own, event) ** 2)) * EDGES
+            )
+            ends = jnp.vstack([entry, jnp.clip(origin + edges[:, None], entry, exit_)])
+            hazards = -family.law.log_sf((ends - location) / sigma)
+            expected = jnp.diff(jnp.where(used & (ends > -jnp.inf), hazards, 0).sum(axis=1))
+            observed = jnp.diff(jnp.sum(event & (own <= edges[:, None]), axis=1), prepend=0)
+            ratio = jnp.where(expected > 0, observed / expected, 1)
+            deviance, df = (
+                2 * jnp.sum(xlogy(observed, ratio) - observed + expected),
+                jnp.sum(expected > 0) - 1.0,
+            )
+            return deviance / df, df, jnp.abs(jnp.cumsum(observed - expected)).max() / event.sum()
 
-        end, start = so_far(exit_), 0.0 if response.entry is None else so_far(response.entry)
-        logs = jnp.log(jnp.where(event, end, 1).clip(1e-300))
-        edges = (
-            mean_over(event, logs) + jnp.sqrt(mean_over(event, centred(logs, event) ** 2)) * EDGES
-        )
-        edges = jnp.append(0, jnp.minimum(jnp.exp(edges), end.max()))
-        low, high = edges[:-1, None], edges[1:, None]
-        expected = (jnp.clip(end, low, high) - jnp.clip(start, low, high)).sum(axis=1)
-        observed = (event & (low < end) & (end <= high)).sum(axis=1)
-        ratio = jnp.where(expected > 0, observed / expected, 1)
-        deviance = 2 * jnp.sum(xlogy(observed, ratio) - observed + expected)
-        gap = jnp.abs(jnp.exp(-jnp.cumsum(ratio * jnp.diff(edges))) - jnp.exp(-edges[1:])).max()
+        statistics, df, gaps = jax.vmap(in_bins)(jnp.stack([0 * location, location]))
         unseen = mean_over(used, seen.unseen) / (sigma * family.per_location(naive.values)) ** 2
         # A free scale takes up most of the unseen variance.
-        leeway = 0.04 if len(seen.structure.outcome_slots) > 1 else 0.25
-        size = gap / -jnp.expm1(-edges[-1]) - leeway * unseen / (1 + 0.3 * unseen)
-        df = jnp.sum(expected > 0) - 1.0
-        return Test(deviance / df, df, size)
+        leeway = 0.07 if len(seen.structure.outcome_slots) > 1 else 0.3
+        size, worst = gaps.max() - leeway * unseen / (1 + 0.3 * unseen), jnp.argmax(statistics)
+        return Test(statistics[worst], df[worst], size, trials=2.0)

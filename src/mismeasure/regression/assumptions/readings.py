@@ -59,7 +59,8 @@ class Errors(NamedTuple):
         residuals = fit.residuals * jnp.sqrt(own.count / own.df.clip(1))
         scores = standardised(residuals.ravel(), (own.detected & (own.df > 0)).ravel())
         blocks = {name: slice(*ends[k : k + 2]) for k, name in enumerate(order)}
-        share = seen.guess.proxies[term].noise / seen.term(term).total
+        proxy = seen.guess.proxies[term]
+        share = proxy.noise / seen.term(term).total * jnp.minimum(1, 4 * (1 - proxy.exact))
         return cls(own, fit, blocks, scores.reshape(residuals.shape), share)
 
     @property
@@ -151,7 +152,7 @@ class NoWildErrors(Assumption):
 class OneMean(Assumption):
     claim = "the replicates of {term} share a mean"
     wider: ClassVar = {"shifts": True}
-    least_size = 0.05
+    least_size = 0.12  # it moves a slope only by its square
 
     def test(self, seen: "Examination") -> Test:
         errors = seen.errors(self.term)
