@@ -21,6 +21,8 @@ TERMS = {
     "square": "me(w, w2) + I(me(w, w2)**2)",
     "several": f"me(w, sd=0.5, lod={LIMIT}) + me(v, sd=0.4)",
     "misclassified": "mc(w, reference=x)",
+    "shifts": f"me(w, w2, shifts=True, lod={LIMIT})",
+    "levels": "me(w, w2, reference=x, error='calibrated', by=half)",
 }
 OUTCOMES = {
     "gaussian": "y ~ z",
@@ -32,7 +34,7 @@ OUTCOMES = {
 INDEX = np.arange(ROWS)
 Z, YEARS, ENTRY = np.sin(INDEX * 2.4) * 1.4, 1 + INDEX % 3.0, 0.2 * (INDEX % 2)
 ROW_SD = np.array([0.0, 0.3, 0.8, 0.5])[INDEX % 4]
-FOLLOW_UP = 2.0
+FOLLOW_UP, HALF = 2.0, INDEX // 2 % 2
 
 
 def priors(kind, family):
@@ -58,12 +60,18 @@ def priors(kind, family):
         chosen["exposure_sd[w]"] = spread
     if kind not in ("per-row", "several"):
         chosen["error_sd[w]"] = dist.LogNormal(-0.9, 0.2)
-    if kind == "calibrated":
+    if kind in ("calibrated", "levels"):
         chosen |= {
             "calibration[w, Intercept]": slope,
             "calibration[w, slope]": dist.Normal(0.8, 0.15),
             "calibration[w, z]": slope,
         }
+    if kind == "shifts":
+        chosen["shift[w, 2]"] = slope
+    if kind == "levels":
+        of_error = [name for name in chosen if name.startswith(("error_sd", "calibration"))]
+        for name in of_error:
+            chosen |= dict.fromkeys([f"{name[:-1]}, half={k}]" for k in (0, 1)], chosen.pop(name))
     if kind == "several":
         chosen |= {
             "v": slope,
@@ -101,9 +109,16 @@ def _predictor(p, x, v=0.0):
     return p["Intercept"] + p["z"] * Z + p["w"] * x + extras
 
 
-def _reading_mean(p, x):
-    bias = p.get("calibration[w, Intercept]", 0) + p.get("calibration[w, z]", 0) * Z
-    return bias + p.get("calibration[w, slope]", 1) * x
+def _by_row(p, name, otherwise):
+    if f"{name[:-1]}, half=0]" in p:
+        return jnp.where(HALF, p[f"{name[:-1]}, half=1]"], p[f"{name[:-1]}, half=0]"])
+    return p.get(name, otherwise)
+
+
+def _reading_mean(p, x, name):
+    bias = _by_row(p, "calibration[w, Intercept]", 0) + _by_row(p, "calibration[w, z]", 0) * Z
+    shift = p.get("shift[w, 2]", 0) * (name == "w2")
+    return bias + _by_row(p, "calibration[w, slope]", 1) * x + shift
 
 
 def _second_truth(p, standard, own):
@@ -118,7 +133,7 @@ def simulate(key, kind, family):
     p = numpyro.handlers.seed(parameters, keys[0])(kind, family)
     standard, own, first, second = jax.random.normal(keys[1], (4, ROWS))
     chance, other = jax.random.uniform(keys[2], (2, ROWS))
-    tau, v, data = p.get("error_sd[w]", ROW_SD if kind == "per-row" else 0.5), 0.0, {}
+    tau, v, data = _by_row(p, "error_sd[w]", ROW_SD if kind == "per-row" else 0.5), 0.0, {}
     if kind == "misclassified":
         x = 1.0 * (chance < jax.nn.sigmoid(_exposure_mean(p)))
         data["w"] = (
@@ -128,8 +143,7 @@ def simulate(key, kind, family):
         x, data["w"] = own + tau * standard, own
     else:
         x = _exposure_mean(p) + p["exposure_sd[w]"] * standard
-        mean = _reading_mean(p, x)
-        data = {"w": mean + tau * first, "w2": mean + tau * second}
+        data = {n: _reading_mean(p, x, n) + tau * e for n, e in (("w", first), ("w2", second))}
     if kind == "replicates":
         data = {
             "w": jnp.where(INDEX % 8, data["w"], jnp.nan),
@@ -147,7 +161,7 @@ def simulate(key, kind, family):
         data |= {"y": jnp.minimum(time, FOLLOW_UP), "event": time < FOLLOW_UP}
     else:
         data["y"] = _outcome(family, p, eta).sample(keys[3]) * 1.0
-    fixed = {"z": Z, "s": ROW_SD, "years": YEARS, "entry": ENTRY}
+    fixed = {"z": Z, "s": ROW_SD, "years": YEARS, "entry": ENTRY, "half": HALF}
     return p, data | fixed | {"x": jnp.where(INDEX < VALIDATED, x, jnp.nan)}
 
 
@@ -182,7 +196,7 @@ def model(kind, family, data):
         numpyro.deterministic("truth", jax.nn.sigmoid(joint[1] - joint[0]))
         return numpyro.factor("rows", jnp.logaddexp(*joint).sum())
 
-    tau = p.get("error_sd[w]", np.where(ROW_SD > 0, ROW_SD, 1) if kind == "per-row" else 0.5)
+    tau = _by_row(p, "error_sd[w]", np.where(ROW_SD > 0, ROW_SD, 1) if kind == "per-row" else 0.5)
     mean, sd = (w, tau) if kind == "berkson" else (_exposure_mean(p), p["exposure_sd[w]"])
     known = (
         data["x"]
@@ -194,11 +208,11 @@ def model(kind, family, data):
     total, v = jnp.where(np.isnan(known), 0, dist.Normal(mean, sd).log_prob(x)), 0.0
     for name in [] if kind == "berkson" else ["w", "w2"] if "w2" in TERMS[kind] else ["w"]:
         reading = np.log(data[name]) if kind == "multiplicative" else data[name]
-        law = dist.Normal(_reading_mean(p, x), tau)
+        law = dist.Normal(_reading_mean(p, x, name), tau)
         density = law.log_prob(np.nan_to_num(reading))
         if "lod" in TERMS[kind]:
             density = jnp.where(
-                reading <= LIMIT, jax.scipy.special.log_ndtr((LIMIT - x) / tau), density
+                reading <= LIMIT, jax.scipy.special.log_ndtr((LIMIT - law.mean) / tau), density
             )
         total += jnp.where(np.isnan(reading) | ((kind == "per-row") & (ROW_SD == 0)), 0, density)
     if kind == "several":

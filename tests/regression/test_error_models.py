@@ -34,6 +34,8 @@ OTHERS = [
     ("several", "gaussian"),
     ("several", "binomial"),
     ("misclassified", "gaussian"),
+    ("shifts", "gaussian"),
+    ("levels", "binomial"),
 ]
 PAIRS = [*QUICK, *(pytest.param(*pair, marks=pytest.mark.slow) for pair in OTHERS)]
 

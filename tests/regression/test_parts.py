@@ -26,6 +26,7 @@ DATA = linear_data(n=64, m=16)
 POSITIVE = DATA.assign(**np.exp(DATA[["w", "w2", "x"]] / 3))
 TERMS = [f"me(w, reference=x, error={kind!r})" for kind in ERRORS]
 TERMS += ["me(w, w2, lod=0.8)", "mc(I(w > 1), sensitivity=0.9, specificity=0.8)"]
+TERMS += ["me(w, w2, shifts=True, by=site, distribution='mixture')"]
 
 
 def own_values(family):

@@ -132,7 +132,7 @@ class RegressionAnalysis(Analysis):
         reviews = [
             (first, r)
             for first, each in zip(firsts, tables, strict=False)
-            for r in self._choose(each)
+            for r in self.choose(each)
         ]
         found = None
         for encoded, (groups, datasets) in _merged(reviews):
@@ -153,7 +153,7 @@ class RegressionAnalysis(Analysis):
                 estimates.status[first + group] = f"misfit: {complaint}"
         return Solved(estimates, [review for _, review in reviews], found)
 
-    def _choose(self, encoded: Encoded) -> Iterable[Review]:
+    def choose(self, encoded: Encoded) -> Iterable[Review]:
         if self.as_written:
             return [Review(encoded, batch, {}) for batch in encoded.batches]
         return Chooser(self.estimator, self.encode, tuple(self.priors), bool(self.family)).choose(
