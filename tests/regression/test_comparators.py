@@ -22,7 +22,8 @@ def test_naive_fits_match_statsmodels(outcome, reference):
     )
     counts = outcome == "visits"
     formula = f"{outcome} ~ site + me(w, w2, reference=x)" + " + offset(log(years))" * counts
-    summary = mm.fit(formula, frame, method="naive", family="poisson" if counts else None).summary()
+    family = "poisson" if counts else None
+    summary = mm.fit(formula, frame, method="naive", family=family, as_written=True).summary()
     theirs = reference(
         f"{outcome} ~ site + mean", frame, **({"offset": frame.z} if counts else {})
     ).fit()
