@@ -20,7 +20,7 @@ def windows(design, interval, rng):
 
     if design == "own":
         return between(-12, interval - 12), 24
-    if design == "ragged":  # a sixth peak before their first test
+    if design == "ragged":  # about a sixth peak before their first test
         return between(-15, 3), between(8, 30)
     if design == "screening":
         length = between(10, 80)
