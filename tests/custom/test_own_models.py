@@ -1,5 +1,6 @@
 """The engine, through `mm.sample`, against posteriors that are known exactly."""
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,7 +40,7 @@ def exact(counts):
     )
 
 
-@pytest.mark.parametrize("sampler", ["auto", "nuts", "rwm", "independence"])
+@pytest.mark.parametrize("sampler", ["auto", "hmc", "nuts", "rwm", "independence"])
 def test_each_sampler_finds_the_exact_posterior(sampler):
     fit = mm.sample(POISSON, {"counts": COUNTS[0]}, sampler=sampler, ess=3000)
     assert fit.converged
@@ -91,11 +92,11 @@ def test_a_numpyro_model_with_constraints_and_sizes():
     )
 
 
-def test_a_large_model_with_unequal_scales_goes_to_nuts():
+def test_a_large_model_with_unequal_scales_goes_to_hmc():
     scales = np.geomspace(0.01, 100, 300)
     model = mm.Model(lambda p, data: -jnp.sum((p["x"] / data) ** 2) / 2, {"x": np.zeros(300)})
     fit = mm.sample(model, scales, ess=400)
-    assert (fit.converged, fit.sampler) == (True, "nuts")
+    assert (fit.converged, fit.sampler) == (True, "hmc")
     np.testing.assert_allclose(fit.summary()["sd"], scales, rtol=0.2)
 
 
@@ -208,3 +209,12 @@ def test_a_model_follows_the_variables_it_reads_and_compiles_only_then(name, mon
     monkeypatch.setattr(compiling, "_compile", lambda _: pytest.fail("it compiled again"))
     again = mm.sample(mm.Model(models[name].logdensity, models[name].init))
     assert again.summary().loc["x"].equals(found)
+
+
+def test_a_copy_such_as_a_dask_worker_gets_with_each_chunk_compiles_nothing(monkeypatch):
+    model = mm.Model(lambda p, y: -((p["x"] - y) ** 2) / 2, {"x": 0.0})
+    first = mm.sample(model, 1.0)
+    copy = cloudpickle.loads(cloudpickle.dumps(model))
+    assert copy.logdensity is not model.logdensity
+    monkeypatch.setattr(compiling, "_compile", lambda _: pytest.fail("it compiled again"))
+    assert mm.sample(copy, 1.0).summary().equals(first.summary())

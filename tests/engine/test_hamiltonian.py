@@ -3,9 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import pandas as pd
 import pytest
 from helpers import assert_same_posterior, linear_data
+from numpyro import distributions as dist
 from scipy import linalg, stats
 
 import mismeasure as mm
@@ -75,3 +77,22 @@ def test_a_regression_gets_the_independence_samplers_posterior():
     )
     assert (found.converged, found.sampler) == (True, "hmc")
     assert_same_posterior(found.summary(), expected.summary(), 0.08)
+
+
+def test_a_hierarchical_model_passes_simulation_based_calibration():
+    sd = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
+
+    def schools(y):
+        mean = numpyro.sample("mean", dist.Normal(0, 5))
+        spread = numpyro.sample("spread", dist.HalfNormal(8))
+        u = numpyro.sample("u", dist.Normal().expand([8]))
+        numpyro.sample("y", dist.Normal(mean + spread * u, sd), obs=y)
+
+    def simulate(key):
+        normals = jax.random.normal(key, (18,))
+        mean, spread, u = 5 * normals[0], 8 * jnp.abs(normals[1]), normals[2:10]
+        y = mean + spread * u + sd * normals[10:]
+        return {"mean": mean, "spread": spread, "u": u}, {"y": y}
+
+    analysis = {"model": mm.Model.from_numpyro(schools), "sampler": "hmc"}
+    assert mm.sbc(simulate, analysis, replicates=384).passed

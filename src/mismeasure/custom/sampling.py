@@ -2,23 +2,25 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
-from numpyro import handlers
 from numpyro.distributions import biject_to
 from numpyro.infer import init_to_feasible
 
-from mismeasure.custom.model import Constants, Inputs, LogDensity, NumPyroModel
-from mismeasure.custom.tracing import fingerprint, traced_as
+from mismeasure.custom import search
+from mismeasure.custom.model import Constants, Inputs, LogDensity, NumPyroModel, latent_sites
 from mismeasure.engine import driver, hamiltonian, markov
-from mismeasure.engine.batching import keys_for, repeat, take
+from mismeasure.engine.base import Sampler
+from mismeasure.engine.batching import concatenate, keys_for, over_datasets, repeat, take
 from mismeasure.engine.compiling import ONE_AT_A_TIME
-from mismeasure.engine.diagnostics import STATISTICS
+from mismeasure.engine.diagnostics import STATISTICS, without_moments
+from mismeasure.engine.driver import Run
 from mismeasure.engine.independence import CAUTIOUS_INDEPENDENCE, INDEPENDENCE
+from mismeasure.engine.tracing import fingerprint, traced_as
 from mismeasure.errors import InputError
 from mismeasure.posterior import settings
 from mismeasure.posterior.analysis import Analysis, Estimates, Replicates
@@ -26,11 +28,11 @@ from mismeasure.posterior.fit import Fit
 from mismeasure.posterior.tables import warn_of_failures
 
 MOST_FOR_INDEPENDENCE, MOST_FOR_MODE, MOST_PARAMETERS = 30, 200, 20_000
-_COLD = (markov.COLD_NUTS, markov.CAUTIOUS_COLD_NUTS)
+_HMC = (hamiltonian.COLD_HMC, hamiltonian.CAUTIOUS_COLD_HMC)
 _SAMPLERS = {
-    "auto": (INDEPENDENCE, markov.NUTS, *_COLD),
-    "hmc": (hamiltonian.COLD_HMC, hamiltonian.CAUTIOUS_COLD_HMC),
-    "nuts": (markov.NUTS, *_COLD),
+    "auto": (INDEPENDENCE, *_HMC, markov.CAUTIOUS_COLD_NUTS),
+    "hmc": _HMC,
+    "nuts": (markov.NUTS, markov.COLD_NUTS, markov.CAUTIOUS_COLD_NUTS),
     "rwm": (markov.RANDOM_WALK, markov.COLD_RANDOM_WALK),
     "independence": (INDEPENDENCE, CAUTIOUS_INDEPENDENCE),
 }
@@ -53,7 +55,10 @@ class Model:
 def sample(model: Model, data: Any = None, *, seed: int = 0, **arguments: Any) -> Fit:
     """Sample one posterior. `sampler`, `ess`, `draws`, `warmup` and `chains` are as in `fit`."""
     found, posterior = sample_batch(model, data, None, settings.checked_seed(seed), **arguments)
-    fit = Fit(found.frame(0), found.status[0], take(posterior, 0))
+    summary = found.frame(0)
+    meanless = ", ".join(summary.index[summary["estimate"].isna() & summary["median"].notna()])
+    notes = [f"The tails of {meanless} are too heavy for a mean or SD. Use the quantiles."]
+    fit = Fit(summary, found.status[0], take(posterior, 0), notes if meanless else ())
     fit.warn_unless_converged()
     return fit
 
@@ -110,14 +115,32 @@ def sample_batch(
     if len(start) > MOST_FOR_MODE:
         samplers = tuple(each for each in samplers if not each.from_mode)
     if not samplers:
-        raise InputError(
-            f"sampler={sampler!r} serves {MOST_FOR_MODE} parameters at most. Use nuts."
-        )
+        raise InputError(f"sampler={sampler!r} serves {MOST_FOR_MODE} parameters at most. Use hmc.")
     inputs = Inputs(repeat(start, count), arrays)
-    posterior = driver.sample(density, inputs, keys_for(seed, labels or [0]), samplers, run)
+    posterior = _sample(density, inputs, keys_for(seed, labels or [0]), samplers, run)
     found = Estimates.blank(count, names, STATISTICS)
     found.record(np.arange(count), names, posterior.summary, posterior.status, posterior.draws)
     return found, posterior
+
+
+def _sample(
+    density: LogDensity, inputs: Inputs, keys: np.ndarray, samplers: Sequence[Sampler], run: Run
+) -> driver.Posterior:
+    climbs = inputs.start.shape[1] <= MOST_FOR_INDEPENDENCE or samplers[0].from_mode
+    choosy = samplers == _SAMPLERS["auto"]
+    work = density.size * search.SIDE_BY_SIDE
+    explore = over_datasets(search.explore, density, climbs, choosy, work=work, alone=run.alone)
+    mode, tails = explore(inputs)
+    # The few data sets that need warping are sampled apart, so that the others do not pay for it.
+    is_warped, parts = np.asarray(tails.warp.scale).any(axis=1), []
+    for own, warp in ((~is_warped, None), (is_warped, tails.warp)):
+        if own.any():
+            batch = take(
+                (inputs._replace(mode=mode, warp=warp), keys), slice(None) if own.all() else own
+            )
+            parts.append(driver.sample(density, *batch, samplers, run))
+    posterior = take(concatenate(parts), np.argsort(np.argsort(is_warped, kind="stable")))
+    return posterior._replace(summary=without_moments(posterior.summary, tails.lacks_mean))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -196,7 +219,7 @@ def _bind(
     kind, init, afresh = LogDensity, model.init, object()
     if init is None:
         with traced_as(afresh):
-            init = _latent_sites(model.logdensity, {**arrays, **dict(constants)})
+            init = _zeros_for_sites(model.logdensity, {**arrays, **dict(constants)})
         kind = NumPyroModel
     if not isinstance(init, Mapping) or not init:
         raise InputError(
@@ -223,6 +246,8 @@ def _bind(
         return named
 
     edition = fingerprint(program), fingerprint(jax.make_jaxpr(report)(start, inputs)), *shapes
+    if "callback" in str(program):  # the Python that it calls is not in the program
+        edition += (model.logdensity,)
     density = dataclasses.replace(density, size=size, edition=edition)
     return density, start, list(element_names(shapes))
 
@@ -232,19 +257,15 @@ def element_names(shapes: Mapping[str, tuple[int, ...]]) -> Iterable[str]:
         yield from (f"{name}[{', '.join(map(str, i))}]" if i else name for i in np.ndindex(shape))
 
 
-def _latent_sites(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+def _zeros_for_sites(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
     """Zeros in the unconstrained space of each site that is sampled."""
     sites = {}
 
     def find(arrays: dict[str, Any]) -> None:
-        feasible = handlers.substitute(handlers.seed(function, 0), substitute_fn=init_to_feasible)
-        for name, site in handlers.trace(feasible).get_trace(**arguments | arrays).items():
-            if site["type"] == "sample" and not site["is_observed"]:
-                if site["fn"].support.is_discrete:
-                    raise InputError(f"The site {name!r} is discrete. Sum it out of the model.")
-                sites[name] = np.zeros(
-                    biject_to(site["fn"].support).inverse_shape(np.shape(site["value"]))
-                )
+        for name, site in latent_sites(function, arguments | arrays, 0, init_to_feasible).items():
+            if (support := site["fn"].support).is_discrete:
+                raise InputError(f"The site {name!r} is discrete. Sum it out of the model.")
+            sites[name] = np.zeros(biject_to(support).inverse_shape(np.shape(site["value"])))
 
     jax.eval_shape(
         find,

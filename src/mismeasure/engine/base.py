@@ -3,11 +3,14 @@
 import dataclasses
 import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+if TYPE_CHECKING:
+    from mismeasure.engine.mode import Mode
 
 BLOCK_LENGTH = 128  # draws per chain from one step of a sampler
 
@@ -51,12 +54,15 @@ class Model:
     `data`, a pytree for one data set.
     """
 
-    # How far apart to start searches and chains, if the density may have several modes.
-    dispersal = 0.0
+    may_lack_means = False  # if so, a mean is withheld when the draws' tail is too heavy for one
 
     def start(self, data: PyTree) -> Array:
         """Coordinates at which the density is finite."""
         raise NotImplementedError
+
+    def known_mode(self, data: PyTree) -> "Mode | None":
+        """What a search of the model's own has found. The engine then makes none."""
+        return None
 
     def log_density(self, position: Array, data: PyTree) -> Array:
         raise NotImplementedError

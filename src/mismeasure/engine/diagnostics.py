@@ -46,6 +46,30 @@ def summarise(draws: Any) -> Any:
     return summary.reshape(*draws.shape[:-2], -1)
 
 
+def without_moments(summary: Any, which: Any) -> Any:
+    """With NaN for the mean, SD and MCSE of the parameters that `which` marks."""
+    is_moment = np.isin(STATISTICS, ("estimate", "sd", "mcse"))
+    return summary.__array_namespace__().where(which[..., None] & is_moment, np.nan, summary)
+
+
+def lacks_mean(draws: Any, summary: Any) -> Any:
+    """Whether the tail looks like x^(−1/k) with k near 1 or more, by Hill's estimate of k.
+
+    A lognormal's k falls further out, so it is taken in the furthest tenth and thirtieth. A spike
+    with a slab has no tail at all, so a few draws must also hold most of the sum of squares.
+    """
+    xp, (_, sd, lower, upper, median) = draws.__array_namespace__(), summary.T[:5].mT
+    is_wild = sd > (upper - lower) / 2
+    if xp is np and not is_wild.any():
+        return is_wild
+    pooled = draws.reshape(*draws.shape[:2], -1)
+    far, size = xp.sort(xp.abs(pooled - median[..., None]), axis=-1), pooled.shape[-1]
+    for count in (1 + size // 10, 1 + size // 30):
+        is_wild &= xp.log(far[..., -count:] / far[..., -count - 1, None]).mean(-1) > 0.75
+    few = far[..., -max(5, size // 400) :]
+    return is_wild & (xp.vecdot(few, few) > 0.65 * xp.vecdot(far, far))
+
+
 def rough_efficiency(draws: Any) -> Any:
     """ESS per draw if the chains were AR(1): a cheap first guess at how long to run."""
     xp = draws.__array_namespace__()

@@ -256,7 +256,9 @@ class _Attempt:
         blocks, ended = group.blocks, group.due <= group.blocks
         if not ended.any():
             return ended
-        found = assessment.assess(group.kept, group.rows[ended], self.run.draws, self.audits)
+        found = assessment.assess(
+            group.kept, group.rows[ended], self.run.draws, self.audits, self.model.may_lack_means
+        )
         ess = np.fmin.reduce(found.summary[:, self.monitored, _ESS], axis=1)
         group.due[ended] = self._blocks_needed(blocks, ess, at_least=1.2 * blocks)
         over = self._mixed(found.summary) | self._hopeless(blocks, ess, found.divergences)

@@ -54,7 +54,7 @@ def start(
 ) -> State:
     """`target` is the acceptance rate that the step size is tuned to."""
     key, scattering = jax.random.split(key)
-    position = mode.scattered(scattering, chains, model, data)
+    position = mode.scattered(scattering, chains)
     recent = jnp.zeros((BLOCK_LENGTH, *position.shape))
     return State(
         key=key,

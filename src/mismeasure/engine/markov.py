@@ -66,7 +66,7 @@ def start(
 ) -> State:
     """`target` is the acceptance rate that the step size is tuned to."""
     key, scattering = jax.random.split(key)
-    positions = mode.scattered(scattering, chains, model, data)
+    positions = mode.scattered(scattering, chains)
     return State(
         key=key,
         shape=Shape.at(mode) if mode.root.ndim == 2 else Spread.at(mode),

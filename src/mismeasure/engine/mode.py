@@ -30,18 +30,19 @@ class Mode(NamedTuple):
     log_density: Array
     converged: Array
     status: Array  # OK even when not converged, as at a kink, since a sampler may still start here
+    origins: Array | None = None  # feasible points for the chains to start at, in turn
 
-    def scattered(self, key: Array, chains: int, model: Model, data: PyTree) -> Array:
-        """Where chains start: around the mode, wherever the density is finite."""
+    @property
+    def sds(self) -> Array:
+        return self.root if self.root.ndim == 1 else jnp.linalg.norm(self.root, axis=1)
+
+    def scattered(self, key: Array, chains: int) -> Array:
+        """Where chains start."""
+        if self.origins is not None:
+            return self.origins[np.arange(chains) % len(self.origins)]
         noise = jax.random.normal(key, (chains, len(self.position)))
         shifts = noise @ self.root.T if self.root.ndim == 2 else noise * self.root
-        if model.dispersal and self.root.ndim == 1:
-            # In opposite pairs, so that chains reach the modes on either side.
-            pairs = noise[: (chains + 1) // 2] * model.dispersal
-            shifts = jnp.concatenate([pairs, -pairs])[:chains]
-        positions = self.position + jnp.clip(shifts, -2, 2)
-        heights = jax.lax.map(lambda position: model.log_density(position, data), positions)
-        return jnp.where(jnp.isfinite(heights)[:, None], positions, self.position)
+        return self.position + jnp.clip(shifts, -2, 2)
 
 
 def find_mode(model: Model, data: PyTree, exact: bool = False) -> tuple[Mode, Array]:
@@ -55,14 +56,12 @@ def find_mode(model: Model, data: PyTree, exact: bool = False) -> tuple[Mode, Ar
     def loss(position: Array) -> Array:
         return -model.log_density(position, data)
 
-    if model.dispersal:
-        shifts = np.random.default_rng(0).uniform(-2, 2, (2, len(start))) * model.dispersal
-        starts = start + np.vstack([0 * shifts[0], shifts, -shifts])
-        mode = _only_mode(jax.lax.map(lambda at: minimise(loss, _autodiff(loss, work), at), starts))
+    if (known := model.known_mode(data)) is not None:
+        mode = known
     elif exact or len(start) > MOST_FOR_DIFFERENCES:
-        mode = minimise(loss, _autodiff(loss, work), start)
+        mode = minimise(loss, by_autodiff(loss, work), start)
     else:
-        mode = minimise(loss, _differences(loss, work), start, tolerance=5e-4)
+        mode = minimise(loss, _by_differences(loss, work), start, tolerance=5e-4)
     if model.is_proper(data):
         lost = mode.status == Status.NO_MODE
         root = jnp.where(lost, 0.1 * jnp.eye(len(start)), mode.root)
@@ -73,24 +72,14 @@ def find_mode(model: Model, data: PyTree, exact: bool = False) -> tuple[Mode, Ar
     return mode, jax.vmap(lambda position: model.report(position, data))(probes)
 
 
-def _only_mode(found: Mode) -> Mode:
-    """The best of several searches, unless another reached a different peak that matters."""
-    height = jnp.where(found.converged, found.log_density, -jnp.inf)
-    best = jax.tree.map(lambda each: each[jnp.argmax(height)], found)
-    apart = jnp.abs(found.position - best.position) > jnp.linalg.norm(best.root, axis=1)
-    rival = jnp.any(apart.any(axis=1) & (height > best.log_density - 15))
-    status = jnp.where(best.converged & ~rival, Status.OK, Status.NO_MODE)
-    never_finite = found.status[0] == Status.NOT_FINITE
-    return best._replace(status=jnp.where(never_finite, Status.NOT_FINITE, status))
-
-
 def stay_at_start(model: Model, data: PyTree) -> tuple[Mode, Array]:
     """In place of `find_mode`, for models too large or too hierarchical for a mode to help."""
-    start = model.start(data)
-    value = model.log_density(start, data)
-    status = jnp.where(jnp.isfinite(value), Status.OK, Status.NOT_FINITE)
-    mode = Mode(start, jnp.full_like(start, 0.1), value, jnp.array(False), status)
-    return mode, model.report(start, data)[None]
+    if (mode := model.known_mode(data)) is None:
+        start = model.start(data)
+        value = model.log_density(start, data)
+        mode = Mode(start, jnp.full_like(start, 0.1), value, jnp.array(False), jnp.array(0))
+    status = jnp.where(jnp.isfinite(mode.log_density), Status.OK, Status.NOT_FINITE)
+    return mode._replace(root=mode.sds, status=status), model.report(mode.position, data)[None]
 
 
 def minimise(
@@ -138,7 +127,7 @@ def minimise(
     return jax.lax.while_loop(unfinished, step, (nothing, start, jnp.array(0)))[0]
 
 
-def _autodiff(loss: Loss, work: int) -> Derivatives:
+def by_autodiff(loss: Loss, work: int) -> Derivatives:
     def derivatives(position: Array, _: Array) -> tuple[Array, ...]:
         (value, gradient), along = jax.linearize(jax.value_and_grad(loss), position)
         hessian = map_within_memory(lambda way: along(way)[1], jnp.eye(len(position)), work)
@@ -147,7 +136,7 @@ def _autodiff(loss: Loss, work: int) -> Derivatives:
     return derivatives
 
 
-def _differences(loss: Loss, work: int) -> Derivatives:
+def _by_differences(loss: Loss, work: int) -> Derivatives:
     """Central differences along the axes of the last root, where the loss is nearly round."""
 
     def derivatives(position: Array, root: Array) -> tuple[Array, ...]:

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.distributions import Distribution, Gamma, InverseGamma
+from numpyro.distributions import Distribution, Gamma, InverseGamma, TransformedDistribution
 
+from mismeasure.engine.compiling import ONE_AT_A_TIME
+from mismeasure.engine.tracing import current_fingerprint
 from mismeasure.laws import Numbers
 from mismeasure.posterior.parameters import Limits, Slot, Starts, Support, Values, static_field
 
@@ -27,6 +29,7 @@ class _ByName:
     fields: dict[str, Any]
     kind: Any = static_field()
     rest: Any = static_field()
+    edition: str = static_field(default="")  # of a user's own class, which may read variables
 
     @classmethod
     def wrap(cls, value: Any) -> Any:
@@ -34,7 +37,14 @@ class _ByName:
             return value
         children, rest = value.tree_flatten()
         names = value.gather_pytree_data_fields()
-        return cls(dict(zip(names, map(cls.wrap, children), strict=True)), type(value), rest)
+        held = cls(dict(zip(names, map(cls.wrap, children), strict=True)), type(value), rest)
+        if held.kind.__module__.startswith("numpyro.") and held.kind is not TransformedDistribution:
+            return held
+        with ONE_AT_A_TIME, jax.enable_x64(True):
+            edition = current_fingerprint(
+                lambda own, at: cls.unwrap(own).log_prob(at), held, np.ones(value.shape())
+            )
+        return dataclasses.replace(held, edition=edition)
 
     @classmethod
     def unwrap(cls, value: Any) -> Any:

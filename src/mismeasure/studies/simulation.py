@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mismeasure.custom.tracing import fingerprint, traced_as
 from mismeasure.engine.batching import concatenate, keys_for, on_cpu, take, to_host
 from mismeasure.engine.compiling import ONE_AT_A_TIME
+from mismeasure.engine.tracing import current_fingerprint
 from mismeasure.errors import InputError
 from mismeasure.studies.scenarios import Scenario, identify
 
@@ -86,17 +86,9 @@ class Simulation(NamedTuple, Generic[Arrays]):
 
     def _forget_stale_traces(self) -> None:
         """A simulator's `jit` or `scan` keeps the first value of any variable that it reads."""
-
-        def traced() -> str:
-            return fingerprint(jax.make_jaxpr(lambda key: self._one(key))(key))
-
         # A simulator may need concrete values, and so not trace. `draw` reports real faults.
         with ONE_AT_A_TIME, jax.enable_x64(True), contextlib.suppress(TypeError, IndexError):
-            key = self._keys(range(1))[0]
-            with traced_as(object()):
-                fresh = traced()
-            if traced() != fresh:
-                jax.clear_caches()
+            current_fingerprint(self._one, self._keys(range(1))[0])
 
     def _ignores_key(self) -> bool:
         """Equal data sets do not prove it: an event may just be rare."""

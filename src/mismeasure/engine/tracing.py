@@ -6,7 +6,7 @@ Compiled code holds whatever globals and closures the function read when it was 
 import contextlib
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -27,6 +27,19 @@ def fingerprint(program: ClosedJaxpr) -> str:
         is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
         found.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
     return found.hexdigest()
+
+
+def current_fingerprint(function: Callable[..., object], *arguments: object) -> str:
+    """That of what the function computes now. Any traces that JAX kept from before are dropped."""
+
+    def traced() -> str:
+        return fingerprint(jax.make_jaxpr(lambda *own: function(*own))(*arguments))
+
+    with traced_as(object()):
+        fresh = traced()
+    if traced() != fresh:
+        jax.clear_caches()
+    return fresh
 
 
 def _constants(part: object) -> Iterator[jax.typing.ArrayLike]:
