@@ -15,8 +15,6 @@ import pytest
 from test_studies import STUDY, contents, simulate
 
 import mismeasure as mm
-from mismeasure.posterior.analysis import Analysis
-from mismeasure.regression.analysis import RegressionAnalysis
 
 STORED = Path(__file__).parents[1] / "stored"
 OLS = STUDY.analyses["ols"]
@@ -25,6 +23,10 @@ SMALL = dataclasses.replace(STUDY, scenarios={"slope": [0.5], "gaps": [False]})
 
 def edited(study, edit):
     return dataclasses.replace(study, simulate=lambda key, **given: edit(simulate(key, **given)))
+
+
+def written(flag, study=STUDY):
+    return dataclasses.replace(study, analyses={"ols": OLS | {"as_written": flag}})
 
 
 def flipped(data):
@@ -55,16 +57,18 @@ def test_a_stored_folder_opens_whole_and_extends(version, tmp_path):
     assert (opened["widened"] == "").all()
     assert version > 1 or contents(tmp_path) == before
     chunks = contents(tmp_path / "chunks")
-    edited(STUDY, rounded_otherwise).run(12, out=tmp_path)
-    extended = STUDY.run(20, out=tmp_path).estimates
-    pd.testing.assert_frame_equal(extended, STUDY.run(20).estimates)
+    study = written(version == 1)
+    edited(study, rounded_otherwise).run(12, out=tmp_path)
+    extended = study.run(20, out=tmp_path).estimates
+    pd.testing.assert_frame_equal(extended, study.run(20).estimates)
     pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "estimates.parquet"), extended)
     assert chunks.items() < contents(tmp_path / "chunks").items()
 
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_flipped_sign_is_another_simulator(version, tmp_path):
-    assert_refused(edited(STUDY, flipped), 16, stored(version, tmp_path), "in its simulator")
+    other = edited(written(version == 1), flipped)
+    assert_refused(other, 16, stored(version, tmp_path), "in its simulator")
 
 
 def as_version_1(folder):
@@ -89,7 +93,7 @@ def test_one_cell_of_one_data_set_is_another_simulator(version, value, shard, tm
     SMALL.run(50, out=tmp_path, chunk_size=16)
     if version == 1:
         as_version_1(tmp_path)
-    assert_refused(other, 60, tmp_path, "replicate 37 of", shard=shard)
+    assert_refused(written(version == 1, other), 60, tmp_path, "replicate 37 of", shard=shard)
 
 
 def test_a_sampled_analysis_of_version_1_is_compared_within_its_monte_carlo_error(tmp_path):
@@ -130,14 +134,15 @@ def test_a_flipped_bit_is_refused_or_harmless(version, pattern, tmp_path):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_damaged_chunk_is_named_and_computed_again_once_deleted(version, tmp_path):
-    right = STUDY.run(8, out=stored(version, tmp_path)).estimates
+    study = written(version == 1)
+    right = study.run(8, out=stored(version, tmp_path)).estimates
     (path,) = tmp_path.glob("chunks/s0002*")
     content = bytearray(path.read_bytes())
     content[content.index(pd.read_parquet(path)["estimate"][3].tobytes())] ^= 1
     path.write_bytes(content)
-    assert_refused(STUDY, 8, tmp_path, f"{path.name}.* damaged")
+    assert_refused(study, 8, tmp_path, f"{path.name}.* damaged")
     path.unlink()
-    pd.testing.assert_frame_equal(STUDY.run(8, out=tmp_path).estimates, right)
+    pd.testing.assert_frame_equal(study.run(8, out=tmp_path).estimates, right)
 
 
 def test_a_chunk_of_another_analysis_is_not_taken_in(tmp_path):
@@ -178,43 +183,21 @@ def test_of_shards_that_start_together_one_manifest_stands(tmp_path, monkeypatch
     assert SMALL.run(8, 0, tmp_path, shard="2/2").remaining == 0
 
 
-@pytest.fixture
-def widening(monkeypatch):
-    """As if least squares were now computed in another way, unless `as_written`."""
-
-    @dataclasses.dataclass
-    class Departing(Analysis):
-        inner: Analysis
-        as_written: bool
-
-        def fit_replicates(self, *arguments):
-            return self.inner.fit_replicates(*arguments)
-
-        def departure(self, format_version):
-            return "Add as_written=True." if format_version == 1 and not self.as_written else None
-
-    def of(as_written=False, of=RegressionAnalysis.of, **arguments):
-        return Departing(of(**arguments), as_written)
-
-    monkeypatch.setattr(RegressionAnalysis, "of", of)
-    return lambda flag: dataclasses.replace(STUDY, analyses={"ols": OLS | {"as_written": flag}})
-
-
-def test_version_1_extends_only_as_it_was_computed(widening, tmp_path):
+def test_version_1_extends_only_as_it_was_computed(tmp_path):
     stored(1, tmp_path)
     for held in (8, 12):
         before = contents(tmp_path)
-        for study in (STUDY, widening(False)):
+        for study in (STUDY, written(False)):
             assert study.run(held, out=tmp_path).estimates["replicate"].max() == held - 1
-            assert_refused(study, held + 4, tmp_path, "Add as_written=True")
+            assert_refused(study, held + 4, tmp_path, "add as_written=True")
         assert contents(tmp_path) == before
-        assert widening(True).run(held + 4, out=tmp_path).estimates["replicate"].max() == held + 3
+        assert written(True).run(held + 4, out=tmp_path).estimates["replicate"].max() == held + 3
 
 
-def test_in_a_new_folder_as_written_is_another_study(widening, tmp_path):
+def test_in_a_new_folder_as_written_is_another_study(tmp_path):
     STUDY.run(4, out=tmp_path)
-    assert_refused(widening(True), 4, tmp_path, "differs in its analyses")
-    assert widening(False).run(6, out=tmp_path).estimates["replicate"].max() == 5
+    assert_refused(written(True), 4, tmp_path, "differs in its analyses")
+    assert written(False).run(6, out=tmp_path).estimates["replicate"].max() == 5
 
 
 @pytest.mark.parametrize("wrap", [lambda edit: edit, jax.jit])

@@ -104,16 +104,16 @@ def test_shards_share_a_folder(uninterrupted, tmp_path):
 
 
 def test_a_full_disk_loses_no_finished_chunk(uninterrupted, tmp_path, monkeypatch):
-    write = pd.DataFrame.to_parquet
+    write = Path.write_bytes
 
-    def fill_up(self, path, **options):
+    def fill_up(path, content):
         if len(list(tmp_path.glob("chunks/*.parquet"))) < 5:
-            return write(self, path, **options)
-        path.write_bytes(b"PAR1")
+            return write(path, content)
+        write(path, b"PAR1")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(pd.DataFrame, "to_parquet", fill_up)
+        patch.setattr(Path, "write_bytes", fill_up)
         with pytest.raises(OSError, match="No space"):
             STUDY.run(REPLICATES, out=tmp_path)
     before = contents(tmp_path)

@@ -59,8 +59,12 @@ def map_within_memory(function: Callable[[PyTree], PyTree], items: PyTree, work:
 
 def keys_for(seed: int | str, labels: Iterable[object]) -> np.ndarray:
     """One random key per label, which depends on nothing but the seed and that label."""
-    digests = (hashlib.blake2b(f"{seed}/{label}".encode(), digest_size=8) for label in labels)
-    return np.frombuffer(b"".join(digest.digest() for digest in digests), "<u4").reshape(-1, 2)
+    seeded, digests = hashlib.blake2b(f"{seed}/".encode(), digest_size=8), []
+    for label in labels:
+        own = seeded.copy()
+        own.update(f"{label}".encode())
+        digests.append(own.digest())
+    return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
 
 
 def batch_size(batch: PyTree) -> int:
@@ -96,6 +100,19 @@ def gather(batch: PyTree, rows: np.ndarray, width: int) -> PyTree:
         on_host = on_cpu() or isinstance(jax.tree.leaves(batch)[0], np.ndarray)
         batch = (take if on_host else on_device(take))(batch, rows)
     return batch if on_cpu() else jax.device_put(batch)
+
+
+def _few_sizes(count: int) -> int:
+    """Up to a power of 8, since each size is compiled for."""
+    return 8 ** max(1, math.ceil(math.log2(count) / 3))
+
+
+def fetch(batch: PyTree, rows: np.ndarray) -> PyTree:
+    """`take`, to the host. Only those rows leave an accelerator, in one of a few shapes."""
+    if isinstance(jax.tree.leaves(batch)[0], np.ndarray):
+        return take(batch, rows)
+    padded = np.resize(rows, _few_sizes(len(rows)))
+    return take(to_host(on_device(take)(batch, padded)), slice(len(rows)))
 
 
 @jax.custom_batching.custom_vmap
@@ -156,10 +173,7 @@ def batched(
             function, static, structure, shapes, effort, alone, _device(), mapping
         )
         for first in range(0, size, width):
-            index: slice | np.ndarray = slice(first, first + width)
-            if first + width > size:
-                index = np.minimum(np.arange(first, first + width), size - 1)
-            own = leaves if size == width else [leaf[index] for leaf in leaves]
+            own = leaves if size == width else _one_call(leaves, first, width)
             pieces.append(_call(signature, own, min(width, size - first)))
         if stay and not on_cpu():
             return concatenate(pieces)
@@ -167,6 +181,17 @@ def batched(
         return take(joined, slice(size)) if size % width else joined
 
     return call
+
+
+def _one_call(leaves: list[PyTree], first: int, width: int) -> list[PyTree]:
+    """`width` data sets from the `first`, padded with the last. An accelerator pads its own."""
+    rows = np.minimum(np.arange(first, first + width), len(leaves[0]) - 1)
+    count = rows[-1] + 1 - first
+    if not (on_cpu() or isinstance(leaves[0], np.ndarray)):
+        return on_device(take)(leaves, rows)
+    if on_cpu() or _few_sizes(count) >= width:
+        return take(leaves, slice(first, first + width) if count == width else rows)
+    return on_device(take)(take(leaves, rows[: _few_sizes(count)]), rows - first)
 
 
 def workers() -> int:
@@ -259,6 +284,8 @@ def in_chunks(function: Callable[..., Result], width: int, *batch: PyTree) -> Re
 
 
 def _split(batch: PyTree, size: int) -> list[PyTree]:
+    if batch_size(batch) <= size:  # on a device, even a slice of everything is a call
+        return [batch]
     return [take(batch, slice(first, first + size)) for first in range(0, batch_size(batch), size)]
 
 

@@ -13,6 +13,7 @@ from mismeasure.errors import InputError
 from mismeasure.formulas.syntax import Column, called, columns_in, last_name, quote, source_of
 from mismeasure.tables import categories, dates
 from mismeasure.tables.codes import CODES
+from mismeasure.tables.numeric import NumericTable
 from mismeasure.tables.table import Table
 
 Kind = Literal["numbers", "words", "dates", None]  # None is anything, or not known
@@ -31,6 +32,8 @@ def read_columns(
     true: Collection[float] = (),
 ) -> dict[str, pd.Series]:
     """Each column as numbers, as categories if `words` are allowed, or as days if it has dates."""
+    if isinstance(table, NumericTable):
+        return {name: table.numbers(name) for name in names}
     columns, dated = {}, set()
     for name in names:
         is_factor = isinstance(table.columns[name].dtype, pd.CategoricalDtype)

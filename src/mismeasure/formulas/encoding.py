@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import math
 import warnings
 from collections.abc import Collection, Hashable, Iterable
 
@@ -16,7 +17,9 @@ from mismeasure.errors import InputError
 from mismeasure.formulas.columns import read_columns
 from mismeasure.formulas.expressions import Expression
 from mismeasure.formulas.syntax import Column, called, parse
+from mismeasure.laws import Numbers
 from mismeasure.tables.codes import CODES
+from mismeasure.tables.numeric import NumericTable
 from mismeasure.tables.table import MOST_LEVELS, Learnt, Table
 
 MOST_COLUMNS = 300
@@ -91,8 +94,33 @@ class Encoder:
         matrix = blank._apply(frame)
         return dataclasses.replace(blank, spec=matrix.model_spec), _columns_of(matrix, len(frame))
 
-    def __call__(self, frame: pd.DataFrame) -> np.ndarray:
+    def __call__(self, frame: pd.DataFrame | NumericTable) -> np.ndarray:
+        if isinstance(frame, NumericTable):
+            return self._multiplied(frame)
         return _columns_of(self._apply(frame), len(frame))
+
+    @property
+    def is_arithmetic(self) -> bool:
+        """Whether each term is one product of numbers, so that no data could give other columns."""
+        kinds = [kind for kind, _ in self.spec.encoder_state.values()]
+        return (
+            Factor.Kind.CATEGORICAL not in kinds
+            and all(len(each) == 1 for each in self.spec.term_indices.values())
+            and "1" in self.spec.terms  # or the data would decide whether a column stands for it
+        )
+
+    def _multiplied(self, table: NumericTable) -> np.ndarray:
+        """The columns of terms that are arithmetic, which formulaic cannot give in JAX."""
+
+        def value(factor: Factor) -> Numbers:
+            if factor.eval_method is Factor.EvalMethod.LITERAL:
+                return float(factor.expr)
+            if factor.expr in self.expressions:
+                return self.expressions[factor.expr].apply(table.arrays)
+            return table.numbers(factor.expr)
+
+        ones, terms = table.xp.ones(len(table)), self.spec.term_indices
+        return table.xp.stack([math.prod(map(value, t.factors), start=ones) for t in terms])
 
     def _apply(self, frame: pd.DataFrame) -> ModelMatrix:
         frame = frame.copy(deep=False)

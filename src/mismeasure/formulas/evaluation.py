@@ -5,6 +5,8 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from formulaic.transforms import TRANSFORMS
@@ -21,6 +23,11 @@ FUNCTIONS = TRANSFORMS | {
     "log1p": np.log1p,
     "abs": np.abs,
     "exp10": lambda x: 10.0**x,  # formulaic's is x**10
+}
+_TRACED = {"np": jnp} | {
+    name: getattr(jnp, each.__name__)
+    for name, each in FUNCTIONS.items()
+    if isinstance(each, np.ufunc)
 }
 _STATEFUL = {"scale", "center", "standardize", "poly", "bs", "cr", "cs", "cc"}
 _ELEMENTWISE = {
@@ -113,7 +120,9 @@ def evaluate(tree: ast.expr, columns: Columns, learnt: Learnt) -> object:
     # Only the formula's own text is compiled. Headers and cells are never more than values.
     scope = {f"_column_{i}": columns[name] for i, name in enumerate(names)}
     helpers = {"_kept": kept, "_state": lambda source: learnt.setdefault(("state", source), {})}
+    traced = any(isinstance(each, jax.Array) for each in scope.values())
+    functions = FUNCTIONS | _TRACED if traced else FUNCTIONS
     code = _Remember().visit(_DatesAsDays(columns).visit(copy.deepcopy(tree)))
     assert isinstance(code, ast.expr)
     code = renamed(code, lambda name: f"_column_{names.index(name)}")
-    return eval(compile(ast.Expression(code), "<formula>", "eval"), FUNCTIONS | helpers | scope)
+    return eval(compile(ast.Expression(code), "<formula>", "eval"), functions | helpers | scope)

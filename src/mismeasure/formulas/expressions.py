@@ -5,11 +5,13 @@ import dataclasses
 import functools
 
 import numpy as np
+import pandas as pd
 
 from mismeasure.errors import InputError
 from mismeasure.formulas.columns import read_columns
 from mismeasure.formulas.evaluation import Columns, evaluate, learns
 from mismeasure.formulas.syntax import Column, called, columns_in, source_of
+from mismeasure.laws import Numbers
 from mismeasure.tables import cells
 from mismeasure.tables.codes import CODES
 from mismeasure.tables.table import Learnt, Table
@@ -54,21 +56,22 @@ class Expression:
 
     def numbers(self, table: Table, infinite: bool = False) -> np.ndarray:
         """Its value by row: NaN where a column is empty, and otherwise refused unless finite."""
+        xp = table.xp
         wordy = any(isinstance(node, ast.Compare | ast.Attribute) for node in ast.walk(self.tree))
         columns = read_columns(table, self.columns, [self.tree], words=wordy)
         try:
             result = columns[self.column] if self.column else self.apply(columns, table.learnt)
-            values = np.broadcast_to(np.asarray(result, float), len(table))
+            values = xp.broadcast_to(xp.asarray(result, float), (len(table),))
         except InputError:
             raise
         except (TypeError, ValueError) as error:
             raise InputError(f"{self} must give one number for each row.") from error
-        empty = np.any([column.isna() for column in columns.values()], axis=0)
-        bad = ~empty & (np.isnan(values) if infinite else ~np.isfinite(values))
+        empty = xp.asarray([_is_empty(each) for each in columns.values()], bool).any(axis=0)
+        bad = ~empty & (xp.isnan(values) if infinite else ~xp.isfinite(values))
         table.reject(
             bad, lambda row: f"{self} is {values[row]}. Correct the value or drop the row."
         )
-        return np.where(empty | bad, np.nan, values)
+        return xp.where(empty | bad, np.nan, values)
 
     def spelled(self, table: Table) -> np.ndarray:
         """As `numbers`, but a column may also spell 1 and 0 as yes and no, or true and false."""
@@ -77,6 +80,7 @@ class Expression:
 
     def flags(self, table: Table, role: str) -> np.ndarray:
         """1, 0 or NaN on each row."""
+        xp = table.xp
         if self.column and table.yes_or_no(self.column) is None:
             # Anything but 0 and 1 is refused below, with a better remedy than a code's.
             text = table.values(self.column, true=CODES)
@@ -92,7 +96,7 @@ class Expression:
             values = table.numbers(self.column, CODES)
         else:
             values = self.spelled(table)
-        bad = ~np.isnan(values) & (values != 0) & (values != 1)
+        bad = ~xp.isnan(values) & (values != 0) & (values != 1)
         table.reject(
             bad,
             lambda row: (
@@ -100,4 +104,8 @@ class Expression:
                 f"it, or say which value counts as 1: I({self.source} == {np.nanmax(values):g})."
             ),
         )
-        return np.where(bad, np.nan, values)
+        return xp.where(bad, np.nan, values)
+
+
+def _is_empty(column: Numbers) -> Numbers:
+    return column.isna() if isinstance(column, pd.Series) else column != column

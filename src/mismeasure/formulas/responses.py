@@ -47,9 +47,9 @@ class LeftSide:
 
 def read_bounds(outcome: LeftSide, table: Table, positive: str | None = None) -> Response:
     """With NaN in `lower` where a row has no outcome. `positive` names a family that needs that."""
-    lower, upper = _bounds(outcome, table, bool(positive))
+    xp, (lower, upper) = table.xp, _bounds(outcome, table, bool(positive))
     if positive:
-        least = np.where(lower > -np.inf, lower, upper)
+        least = xp.where(lower > -np.inf, lower, upper)
         table.reject(
             (least < 0) | (upper == 0),
             lambda row: (
@@ -61,12 +61,12 @@ def read_bounds(outcome: LeftSide, table: Table, positive: str | None = None) ->
     if "entry" in outcome.parts:
         entry = _tied_to(upper, _tied_to(lower, outcome.parts["entry"].numbers(table)))
         lower = _after_entry(outcome, table, lower, upper, entry, bool(positive))
-    lower = np.where(np.isnan(upper), np.nan, lower)
+    lower = xp.where(xp.isnan(upper), np.nan, lower)
     return Response(lower, upper if any(outcome.censoring) else None, entry)
 
 
 def _bounds(outcome: LeftSide, table: Table, positive: bool) -> tuple[np.ndarray, np.ndarray]:
-    parts = outcome.parts
+    xp, parts = table.xp, outcome.parts
     if outcome.kind == "Interval":
         lower, upper = (parts[end].numbers(table, infinite=True) for end in ("lower", "upper"))
         lower = _tied_to(upper, lower)
@@ -77,16 +77,16 @@ def _bounds(outcome: LeftSide, table: Table, positive: bool) -> tuple[np.ndarray
                 f"{parts['upper']} ({upper[row]:g}). Correct or swap them."
             ),
         )
-        lower = np.where(np.isnan(lower) & ~np.isnan(upper), -np.inf, lower)
-        upper = np.where(np.isnan(upper), np.inf, upper)
-        return np.where(positive & (lower == 0), -np.inf, lower), upper
+        lower = xp.where(xp.isnan(lower) & ~xp.isnan(upper), -np.inf, lower)
+        upper = xp.where(xp.isnan(upper), np.inf, upper)
+        return xp.where(positive & (lower == 0), -np.inf, lower), upper
 
     value = parts["time" if outcome.kind == "Surv" else "value"]
-    flags = {"left": np.zeros(len(table)), "right": np.zeros(len(table))}
+    flags = {"left": xp.zeros(len(table)), "right": xp.zeros(len(table))}
     if outcome.kind == "Surv" and "event" not in parts and value.column:
         values, flags["right"] = table.marked_numbers(value.column, r"\+$")
         table.reject(
-            np.isinf(values), lambda row: f"{value} is infinite. Write a time such as 32+."
+            xp.isinf(values), lambda row: f"{value} is infinite. Write a time such as 32+."
         )
     else:
         values = value.spelled(table)
@@ -98,10 +98,10 @@ def _bounds(outcome: LeftSide, table: Table, positive: bool) -> tuple[np.ndarray
         flags["left"] + flags["right"] == 2,
         lambda row: f"{value} is censored on both sides. Clear one of the flags.",
     )
-    values = np.where(np.isnan(flags["left"] + flags["right"]), np.nan, values)
-    known = ~np.isnan(values)
-    lower = np.where(known & (flags["left"] == 1), -np.inf, values)
-    return lower, np.where(known & (flags["right"] == 1), np.inf, values)
+    values = xp.where(xp.isnan(flags["left"] + flags["right"]), np.nan, values)
+    known = ~xp.isnan(values)
+    lower = xp.where(known & (flags["left"] == 1), -np.inf, values)
+    return lower, xp.where(known & (flags["right"] == 1), np.inf, values)
 
 
 def _after_entry(
@@ -113,7 +113,8 @@ def _after_entry(
     positive: bool,
 ) -> np.ndarray:
     """The lower bounds, given that each row had no event before its entry."""
-    name, exit_ = outcome.parts["entry"], np.where(lower > -np.inf, lower, upper)
+    xp = table.xp
+    name, exit_ = outcome.parts["entry"], xp.where(lower > -np.inf, lower, upper)
     table.reject(
         exit_ < entry,
         lambda row: (
@@ -125,12 +126,13 @@ def _after_entry(
         positive & (entry < 0),
         lambda row: f"the entry {name} is {entry[row]:g}. Times cannot be negative; use 0.",
     )
-    return np.maximum(lower, entry)
+    return xp.maximum(lower, entry)
 
 
 def _tied_to(times: np.ndarray, others: np.ndarray) -> np.ndarray:
     """`others`, with each that differs from its row's time only by round-off made equal to it."""
-    return np.where(np.isclose(others, times, rtol=ROUND_OFF, atol=0), times, others)
+    xp = times.__array_namespace__()
+    return xp.where(xp.isclose(others, times, rtol=ROUND_OFF, atol=0), times, others)
 
 
 def tie_across_rows(*times: np.ndarray) -> list[np.ndarray]:
@@ -145,10 +147,10 @@ def tie_across_rows(*times: np.ndarray) -> list[np.ndarray]:
 
 def says_nothing(response: Response) -> np.ndarray:
     """Rows that exit at their entry, or whose bounds exclude no value."""
-    lower, upper, entry = map(np.asarray, response)
-    if response.upper is None:
-        return np.zeros(len(lower), bool)
-    start = -np.inf if response.entry is None else entry
+    lower, upper, entry = response
+    if upper is None:
+        return lower.__array_namespace__().zeros(len(lower), bool)
+    start = -np.inf if entry is None else entry
     return (lower == start) & ((upper == start) | (upper == np.inf))
 
 

@@ -10,8 +10,10 @@ import pandas as pd
 from mismeasure.engine.base import Status
 from mismeasure.engine.diagnostics import STATISTICS
 from mismeasure.errors import InputError
+from mismeasure.laws import Numbers
 
-Replicates = Mapping[str, np.ndarray]  # a simulator's arrays, with data sets on the first axis
+# A simulator's arrays, with data sets on the first axis. They may still be on an accelerator.
+Replicates = Mapping[str, Numbers]
 
 
 @dataclasses.dataclass
@@ -34,18 +36,22 @@ class Estimates:
         statistics: tuple[str, ...],
         faults: Mapping[int, str] = {},
     ) -> Self:
-        """With no figures yet. `faults` says why some data sets cannot be fitted."""
-        status = np.empty(count, object)
-        status[list(faults)] = [f"bad input: {fault}" for fault in faults.values()]
-        return cls(
+        """With no figures yet."""
+        found = cls(
             list(parameters),
             statistics,
             np.full((count, len(parameters), len(statistics)), np.nan),
             np.ones((count, len(parameters)), bool),
-            status,
+            np.empty(count, object),
             np.full(count, "", object),
             np.full(count, None, object),
         )
+        found.refuse(faults)
+        return found
+
+    def refuse(self, faults: Mapping[int, str]) -> None:
+        """Say why these data sets cannot be fitted."""
+        self.status[list(faults)] = [f"bad input: {fault}" for fault in faults.values()]
 
     def record(
         self,
@@ -96,6 +102,10 @@ def group_column(by: object) -> str:
 
 class Analysis(Protocol):
     """A way to fit, checked once and run on any number of simulated data sets."""
+
+    def after(self, examples: Replicates) -> Self:
+        """With whatever a scenario's first data sets show of how to encode the rest."""
+        return self
 
     def fit_replicates(
         self, data: Replicates, replicates: range, seed: str, keep_draws: bool = False

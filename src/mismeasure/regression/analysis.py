@@ -1,14 +1,15 @@
 """One analysis: a formula and how to fit it, checked once and run on any number of tables."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
 
-from mismeasure.engine.batching import concatenate, keys_for, take
+from mismeasure.engine.batching import batch_size, concatenate, fetch, keys_for, take, to_host
 from mismeasure.engine.compiling import ONE_AT_A_TIME
 from mismeasure.errors import InputError
 from mismeasure.posterior import settings
@@ -22,8 +23,9 @@ from mismeasure.regression.formula.events import eventless_groups
 from mismeasure.regression.formula.padding import Batch
 from mismeasure.regression.formula.parser import Formula, parse_formula
 from mismeasure.regression.formula.priors import GivenPriors, only_fixed
+from mismeasure.regression.formula.regular import encode_regular, goes_by_row
 from mismeasure.regression.review import Chooser, Review
-from mismeasure.tables.table import Table, replicates_table
+from mismeasure.tables.table import Table, as_columns, replicates_table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,7 @@ class RegressionAnalysis(Analysis):
     priors: GivenPriors
     estimator: Estimator
     as_written: bool
+    example: Encoded | None = None  # a study's first replicates, if the rest can follow them
 
     @classmethod
     def of(
@@ -90,6 +93,13 @@ class RegressionAnalysis(Analysis):
             notes.append(f"method={self.estimator.name!r} does not use the priors on {unused}.")
         return notes
 
+    def after(self, examples: Replicates) -> Self:
+        if goes_by_row(self.formula):
+            with contextlib.suppress(InputError):  # these few may lack what the rest have
+                table = replicates_table(examples, range(batch_size(examples)), self.columns)
+                return dataclasses.replace(self, example=self.encode(table))
+        return self
+
     def fit_replicates(
         self, data: Replicates, replicates: range, seed: str, keep_draws: bool = False
     ) -> Estimates:
@@ -99,11 +109,36 @@ class RegressionAnalysis(Analysis):
             estimator=dataclasses.replace(self.estimator, run=run),
             as_written=self.as_written or keep_draws,  # a check of calibration is of one model
         )
-        # Terms that learn from the data, as knots do, learn from each replicate by itself.
-        step = 1 if self.formula.learns else len(replicates)
-        pieces = (slice(first, first + step) for first in range(0, len(replicates), step))
-        tables = (replicates_table(take(data, s), replicates[s], self.columns) for s in pieces)
-        return own.solve(list(map(own.encode, tables)), seed).estimates
+        with jax.enable_x64(True):
+            return own._sweep(as_columns(data), np.asarray(replicates), seed)
+
+    def _sweep(self, data: Replicates, numbers: np.ndarray, seed: str) -> Estimates:
+        """Regular replicates are fitted where they lie, and only the others visit the host."""
+
+        def on_host(places: np.ndarray) -> Encoded:
+            return self.encode(replicates_table(fetch(data, places), numbers[places], self.columns))
+
+        everyone, example = np.arange(len(numbers)), self.example
+        if example is None or not (batch := encode_regular(example, data, type(self.estimator))):
+            # Terms that learn from the data, as knots do, learn from each replicate by itself.
+            data, pieces = to_host(data), everyone[:, None] if self.formula.learns else [everyone]
+            return self.solve([on_host(each) for each in pieces], seed).estimates
+
+        keys, estimates = keys_for(seed, numbers.tolist()), self._blank(len(numbers), example)
+        review = Review(example, batch, {})
+        if not self.as_written:
+            review = Review.of(example, batch, self.estimator)
+        self._enter(estimates, keys, [(everyone, review)])
+        fitted = np.isin(everyone, batch.groups)
+        if (wanted := ~fitted | np.isin(everyone, review.refuted)).any():
+            # Beside a sound replicate, those with nothing to fit do not get the table refused.
+            places = np.union1d(everyone[wanted], batch.groups[:1])
+            encoded = on_host(places)
+            batches = (take(each, wanted[places[each.groups]]) for each in encoded.batches)
+            encoded = dataclasses.replace(encoded, batches=[b for b in batches if len(b.groups)])
+            estimates.refuse({places[group]: x for group, x in encoded.table.faults.items()})
+            self._enter(estimates, keys, [(places, r) for r in self.choose(encoded)], fitted)
+        return estimates
 
     def departure(self, format_version: int) -> str | None:
         if format_version > 1:
@@ -119,23 +154,34 @@ class RegressionAnalysis(Analysis):
 
     def solve(self, tables: Sequence[Encoded], seed: int | str) -> "Solved":
         """Every group of each table in turn."""
-        firsts = np.cumsum([0, *(len(each.table.labels) for each in tables)])
-        keys = keys_for(seed, [label for each in tables for label in each.table.labels])
-        faults = {
-            first + group: fault
-            for first, each in zip(firsts, tables, strict=False)
-            for group, fault in each.table.faults.items()
-        }
-        estimates = Estimates.blank(
-            len(keys), self._parameters(tables[0]), self.estimator.statistics, faults
-        )
-        reviews = [
-            (first, r)
-            for first, each in zip(firsts, tables, strict=False)
-            for r in self.choose(each)
-        ]
-        found = None
-        for encoded, (groups, datasets) in _merged(reviews):
+        labels = [label for each in tables for label in each.table.labels]
+        estimates, reviews, first = self._blank(len(labels), tables[0]), [], 0
+        for encoded in tables:
+            places = first + np.arange(len(encoded.table.labels))
+            estimates.refuse({places[group]: x for group, x in encoded.table.faults.items()})
+            reviews += [(places, review) for review in self.choose(encoded)]
+            first += len(places)
+        last = self._enter(estimates, keys_for(seed, labels), reviews)
+        return Solved(estimates, [review for _, review in reviews], last)
+
+    def _blank(self, count: int, encoded: Encoded) -> Estimates:
+        return Estimates.blank(count, self._parameters(encoded), self.estimator.statistics)
+
+    def _enter(
+        self,
+        estimates: Estimates,
+        keys: np.ndarray,
+        reviews: Sequence[tuple[np.ndarray, Review]],
+        fitted: np.ndarray | None = None,
+    ) -> Estimate | None:
+        """Fit each review's groups, whose places it comes with, unless `fitted` as they are."""
+        due, found = [], None
+        for places, review in reviews:
+            batch = review.batch._replace(groups=places[review.batch.groups])
+            if fitted is not None and not review.widened:
+                batch = take(batch, ~fitted[batch.groups])
+            due += [(review.encoded, batch)] * bool(len(batch.groups))
+        for encoded, (groups, datasets) in _merged(due):
             found = self.estimator.estimate(encoded.structure, datasets, keys[groups])
             shown = encoded.structure.shown(
                 datasets.priors, self.estimator.slots(encoded.structure)
@@ -146,12 +192,12 @@ class RegressionAnalysis(Analysis):
             if self.estimator.run.keep_draws and found.posterior:
                 for group, draws in zip(groups, found.posterior.draws, strict=True):
                     estimates.draws[group] = None if draws is None else draws[shown]
-        for first, review in reviews:
-            review.conclude(functools.partial(estimates.of, first + review.batch.groups))
-            estimates.widened[first + review.batch.groups] = "; ".join(review.widened)
+        for places, review in reviews:
+            review.conclude(functools.partial(estimates.of, places[review.batch.groups]))
+            estimates.widened[places[review.batch.groups]] = "; ".join(review.widened)
             for group, complaint in review.misfits.items():
-                estimates.status[first + group] = f"misfit: {complaint}"
-        return Solved(estimates, [review for _, review in reviews], found)
+                estimates.status[places[group]] = f"misfit: {complaint}"
+        return found
 
     def choose(self, encoded: Encoded) -> Iterable[Review]:
         if self.as_written:
@@ -172,12 +218,11 @@ class Solved(NamedTuple):
     last: Estimate | None  # the last batch's, whole
 
 
-def _merged(reviews: Iterable[tuple[int, Review]]) -> Iterator[tuple[Encoded, Batch]]:
-    """The batches, with their groups numbered from each table's first, and joined where alike."""
+def _merged(batches: Iterable[tuple[Encoded, Batch]]) -> Iterator[tuple[Encoded, Batch]]:
+    """The batches, joined where they are alike."""
     alike: dict[object, tuple[Encoded, list[Batch]]] = {}
-    for first, review in reviews:
-        encoded, (groups, datasets) = review.encoded, review.batch
-        leaves, form = jax.tree.flatten(datasets)
+    for encoded, batch in batches:
+        leaves, form = jax.tree.flatten(batch.datasets)
         key = encoded.structure, *encoded.parameters(), form, *(x.shape[1:] for x in leaves)
-        alike.setdefault(key, (encoded, []))[1].append(Batch(first + groups, datasets))
+        alike.setdefault(key, (encoded, []))[1].append(batch)
     return ((encoded, concatenate(batches)) for encoded, batches in alike.values())

@@ -6,6 +6,7 @@ Starts and priors follow the data's location and scale, so a change of units cha
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -86,6 +87,8 @@ def regress(
 def roots(design: Numbers) -> Numbers:
     """R of each data set's (column, row) design, square however few the rows."""
     xp = design.__array_namespace__()
+    if isinstance(design, Array):
+        return jax.vmap(linalg.triangle)(xp.nan_to_num(design).mT)
     root = xp.linalg.qr(xp.nan_to_num(design).mT, mode="r")
     return xp.pad(root, ((0, 0), (0, root.shape[2] - root.shape[1]), (0, 0)))
 

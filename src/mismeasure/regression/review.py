@@ -63,6 +63,14 @@ class Review:
             }
         return cls(encoded, batch, tests)
 
+    @property
+    def refuted(self) -> np.ndarray:
+        """The groups that fail a test before they are fitted."""
+        failing = np.zeros(len(self.batch.groups), bool)
+        for assumption in self.tests:
+            failing |= matters(assumption, self.completed(assumption, None))
+        return self.batch.groups[failing]
+
     def only(self, kept: np.ndarray) -> Self:
         if kept.all():
             return self

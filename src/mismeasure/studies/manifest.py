@@ -21,8 +21,11 @@ FORMAT_VERSION = 2
 _ADDED_IN_2 = {"as_written": False}
 
 
-def checksum(*parts: bytes) -> str:
-    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+def checksum(*parts: bytes | memoryview) -> str:
+    found = hashlib.sha256()
+    for part in parts:
+        found.update(part)
+    return found.hexdigest()[:16]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Manifest:
     def of(cls, design: Design, chunk_size: int) -> Self:
         code, signs = [], []
         for scenario, analyses in enumerate(design.analyses):
-            data = take(design.simulation(scenario).trial(), slice(8))
+            data = take(design.simulations[scenario].trial(), slice(8))
             for column in jax.tree.leaves(data):
                 x = np.nan_to_num(column.astype(float).ravel(), posinf=0, neginf=0)
                 size = np.abs(x).mean()

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from mismeasure.errors import InputError
 from mismeasure.posterior.tables import to_csv
 from mismeasure.studies import performance
 from mismeasure.studies.design import Design
-from mismeasure.studies.storage import Folder, writing
+from mismeasure.studies.storage import Folder, as_frame, parquet_writer, writing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -40,7 +39,7 @@ class StudyResult:
         tables = list(self._folder.read(scenario, min(replicates, self._replicates), columns))
         if not tables:
             return pd.DataFrame(columns=columns)
-        return pa.concat_tables(tables, promote_options="permissive").to_pandas()
+        return as_frame(pa.concat_tables(tables, promote_options="permissive"))
 
     @functools.cached_property
     def estimates(self) -> pd.DataFrame:
@@ -56,9 +55,7 @@ class StudyResult:
             chunks = self._folder.read(scenario, self._replicates, performance.NEEDED)
             known = [each.filter(each["truth"].is_valid()) for each in chunks]
             if known:
-                estimates = pa.concat_tables(known, promote_options="permissive").to_pandas(
-                    strings_to_categorical=True
-                )
+                estimates = pa.concat_tables(known, promote_options="permissive").to_pandas()
                 tables.append(
                     performance.measure(estimates).assign(**self._design.labels(scenario))
                 )
@@ -196,7 +193,7 @@ class StudyResult:
         schema = next(folder.read(0, self._replicates)).schema
         with (
             writing(folder.estimates) as draft,
-            pq.ParquetWriter(draft, schema) as writer,
+            parquet_writer(draft, schema) as writer,
         ):
             for scenario in scenarios:
                 for table in folder.read(scenario, self._replicates):

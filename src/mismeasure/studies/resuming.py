@@ -9,11 +9,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mismeasure.engine.batching import in_parallel, take
+from mismeasure.engine.batching import in_parallel
 from mismeasure.errors import InputError
 from mismeasure.studies.design import Chunk, analysis_of
 from mismeasure.studies.simulation import differing
-from mismeasure.studies.storage import UNREADABLE, Folder, damaged
+from mismeasure.studies.storage import UNREADABLE, Folder, as_frame, damaged
 
 # How many of a scenario's replicates from version 1 are fitted again, by a sampler and otherwise.
 RESAMPLED, REFITTED = 128, 1024
@@ -59,14 +59,14 @@ def _from_version_1(folder: Folder) -> list[tuple[Chunk, Path]]:
 
 def _refit(folder: Folder, chunk: Chunk, path: Path) -> None:
     """With no digest, only a chunk's estimates can show what data it had."""
-    design, data = folder.design, folder.design.data(chunk)
-    table = folder.load(chunk, path, design.columns).to_pandas()
+    design = folder.design
+    table = as_frame(folder.load(chunk, path, design.columns))
     for name, kept in table.groupby("analysis"):
         sampled = kept["rhat"].notna().any()
         part = chunk._replace(stop=min(chunk.stop, RESAMPLED if sampled else REFITTED))
         if not part.replicates:
             continue
-        fresh = design.fit(part, name, take(data, slice(len(part.replicates))))
+        fresh = as_frame(design.fit(part, name, design.data(part)))
         both = fresh.reindex(columns=kept.columns).merge(
             kept, on=["replicate", "parameter"], suffixes=("", "_kept")
         )
@@ -94,7 +94,7 @@ def check_version_1_chunks(folder: Folder) -> None:
     columns = [name for name in folder.design.columns if name not in ("truth", "widened")]
 
     def hashes(table: pa.Table | pa.RecordBatch) -> np.ndarray:
-        frame = table.select(columns).to_pandas(ignore_metadata=True)
+        frame = as_frame(table.select(columns))
         return pd.util.hash_pandas_object(frame, index=False).to_numpy()
 
     copies, copied = pd.Index([]), 0

@@ -1,20 +1,33 @@
 """Run a user's simulator, check that its key decides its data, and recognise those data again."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import pickle
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from mismeasure.engine.batching import concatenate, keys_for, on_cpu, take, to_host
+from mismeasure.engine.batching import (
+    concatenate,
+    gather,
+    keys_for,
+    lanes,
+    on_cpu,
+    on_device,
+    take,
+    to_host,
+)
 from mismeasure.engine.compiling import ONE_AT_A_TIME
-from mismeasure.engine.tracing import current_fingerprint
+from mismeasure.engine.driver import WIDEST
+from mismeasure.engine.tracing import current_fingerprint, fingerprint
 from mismeasure.errors import InputError
+from mismeasure.laws import Numbers
 from mismeasure.studies.scenarios import Scenario, identify
 
 Arrays = TypeVar("Arrays")  # any pytree of them
@@ -23,39 +36,77 @@ ROUNDING = 1e-6  # the relative difference that is put down to other hardware
 TRIAL_REPLICATES = 32
 
 
-class Simulation(NamedTuple, Generic[Arrays]):
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """A simulator as it was traced. It keys the compiled code by what it computes."""
+
+    fingerprint: str
+    results: jax.tree_util.PyTreeDef
+    steps: ClosedJaxpr = dataclasses.field(compare=False)
+
+    @property
+    def numbers(self) -> int:
+        """Roughly how many one data set holds while it is made."""
+        steps = self.steps.jaxpr
+        made = [each for step in steps.eqns for each in step.outvars]
+        largest = max((getattr(each.aval, "size", 1) for each in made), default=1)
+        return max(1, largest, sum(getattr(each.aval, "size", 1) for each in steps.outvars))
+
+    def __call__(self, keys: jax.Array) -> object:
+        return jax.tree.unflatten(self.results, jax.vmap(jaxpr_as_fun(self.steps))(keys))
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulation(Generic[Arrays]):
     """The data sets of one scenario."""
 
     simulate: Callable[..., Arrays]
     scenario: Scenario
     seed: int
 
-    def _one(self, key: jax.Array) -> Arrays:
-        return self.simulate(key, **self.scenario)
+    def _one(self, key: Numbers) -> Arrays:
+        return self.simulate(jax.random.wrap_key_data(key, impl="threefry2x32"), **self.scenario)
 
-    def _keys(self, replicates: range) -> jax.Array:
-        keys = keys_for(f"{self.seed}/{identify(self.scenario)}", replicates)
-        return jax.random.wrap_key_data(jnp.asarray(keys), impl="threefry2x32")
+    def _keys(self, replicates: range) -> np.ndarray:
+        return keys_for(f"{self.seed}/{identify(self.scenario)}", replicates)
 
-    def draw(self, replicates: range) -> Arrays:
-        """What `simulate` gives, stacked by replicate.
+    @functools.cached_property
+    def _program(self) -> _Program | None:
+        """None if it needs concrete values, and so does not trace."""
+        with ONE_AT_A_TIME, jax.enable_x64(True), contextlib.suppress(TypeError, IndexError):
+            trace = jax.make_jaxpr(lambda key: self._one(key), return_shape=True)
+            steps, results = trace(self._keys(range(1))[0])
+            return _Program(fingerprint(steps), jax.tree.structure(results), steps)
+        return None
+
+    def _uncompiled(self, replicates: range) -> Arrays:
+        with ONE_AT_A_TIME, jax.enable_x64(True):
+            try:
+                return to_host(jax.vmap(self._one)(jnp.asarray(self._keys(replicates))))
+            except (TypeError, IndexError) as error:
+                raise InputError(
+                    f"simulate(key, **{self.scenario}) must be a JAX function that returns "
+                    f"arrays of fixed shapes: {str(error).splitlines()[0]}"
+                ) from error
+
+    def draw(self, replicates: range, stay: bool = False) -> Arrays:
+        """What `simulate` gives, stacked by replicate. It may `stay` on an accelerator, if it fits.
 
         It runs on whole blocks with fixed edges, so that not even its rounding depends on the
-        range asked for, and without `jit`, so that a new scenario compiles nothing.
+        range asked for. On a CPU it runs without `jit`, so that a new scenario compiles nothing.
         """
-        together = 32 if on_cpu() else 1024
+        program = None if on_cpu() else self._program
+        together = lanes(program.numbers, WIDEST) if program else 32 if on_cpu() else 1024
         first, blocks = replicates.start - replicates.start % together, []
+        stay = stay and bool(program and len(replicates) <= lanes(program.numbers, 2**30))
         for edge in range(first, replicates.stop, together):
-            with ONE_AT_A_TIME, jax.enable_x64(True):
-                try:
-                    block = jax.vmap(self._one)(self._keys(range(edge, edge + together)))
-                except (TypeError, IndexError) as error:
-                    raise InputError(
-                        f"simulate(key, **{self.scenario}) must be a JAX function that returns "
-                        f"arrays of fixed shapes: {str(error).splitlines()[0]}"
-                    ) from error
-                blocks.append(to_host(block))
-        return take(concatenate(blocks), slice(replicates.start - first, replicates.stop - first))
+            block = range(edge, edge + together)
+            found = on_device(program)(self._keys(block)) if program else self._uncompiled(block)
+            blocks.append(found if stay else to_host(found))
+        rows = np.arange(replicates.start - first, replicates.stop - first)
+        with jax.enable_x64(True):
+            whole = concatenate(blocks)
+            return gather(whole, rows, len(rows)) if stay else take(whole, rows)
 
     def trial(self) -> Arrays:
         """The first data sets, once it is clear that the key, and nothing else, decides them.
@@ -64,13 +115,13 @@ class Simulation(NamedTuple, Generic[Arrays]):
         """
         before = _numpy_state()
         self._forget_stale_traces()
-        first = self.draw(range(TRIAL_REPLICATES))
+        first = self._uncompiled(range(TRIAL_REPLICATES))
         after = _numpy_state()
         if drew := after != before:
             # Only code that seeds NumPy itself, as for a fixed design, ends in that state again.
             np.random.random()  # noqa: NPY002
             self._forget_stale_traces()
-        second = self.draw(range(TRIAL_REPLICATES))
+        second = self._uncompiled(range(TRIAL_REPLICATES))
         if (drew and _numpy_state() != after) or differing(second, digest(first)).size:
             raise InputError(
                 "`simulate` draws numbers that do not come from its key, as np.random and random "
@@ -111,38 +162,45 @@ def weights(count: int) -> np.ndarray:
     return uniform + np.copysign(0.5, uniform)
 
 
-def _rows(column: np.ndarray) -> np.ndarray:
-    """A row of finite numbers for each data set. NaN, ∞ and −∞ become 1, 2 and 3 times its RMS."""
-    rows = np.asarray(column, float).reshape(len(column), -1)
-    finite = np.isfinite(rows)
-    if finite.all():
-        return rows
-    known = np.where(finite, rows, 0)
-    size = _norms(known) / rows.shape[1] ** 0.5
-    codes = ~finite + (rows == np.inf) * 1.0 + (rows == -np.inf) * 2.0
-    return known + codes * np.where(size > 0, size, 1)[:, None]
+def _sums(columns: list[Numbers]) -> tuple[Numbers, Numbers]:
+    """Each data set's weighted sum and norm, by column.
+
+    NaN, ∞ and −∞ count as 1, 2 and 3 times the RMS of the column's finite part.
+    """
+    xp, sums, norms = columns[0].__array_namespace__(), [], []
+    for column in columns:
+        rows = xp.asarray(column, float).reshape(len(column), -1)
+        finite = xp.isfinite(rows)
+        if xp is not np or not finite.all():
+            known = xp.where(finite, rows, 0)
+            size = _norms(known) / rows.shape[1] ** 0.5
+            codes = ~finite + (rows == np.inf) * 1.0 + (rows == -np.inf) * 2.0
+            rows = known + codes * xp.where(size > 0, size, 1)[:, None]
+        sums.append(xp.einsum("ij,j->i", rows, weights(rows.shape[1])))
+        norms.append(_norms(rows))
+    return xp.stack(sums, axis=1), xp.stack(norms, axis=1)
 
 
-def _norms(rows: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.einsum("ij,ij->i", rows, rows))
+def _norms(rows: Numbers) -> Numbers:
+    return rows.__array_namespace__().einsum("ij,ij->i", rows, rows) ** 0.5
+
+
+def _sums_where_they_lie(data: object) -> tuple[np.ndarray, np.ndarray]:
+    if not (columns := jax.tree.leaves(data)):
+        raise InputError("`simulate` must return a dict of arrays, and returned none.")
+    return to_host((_sums if isinstance(columns[0], np.ndarray) else on_device(_sums))(columns))
 
 
 def digest(data: object) -> np.ndarray:
     """Σᵢ weightᵢ xᵢ for each data set and column. Unlike a hash, it barely moves with rounding."""
-    columns = map(_rows, jax.tree.leaves(data))
-    sums = [np.einsum("ij,j->i", rows, weights(rows.shape[1])) for rows in columns]
-    if not sums:
-        raise InputError("`simulate` must return a dict of arrays, and returned none.")
-    return np.stack(sums, axis=1)
+    return _sums_where_they_lie(data)[0]
 
 
 def differing(data: object, recorded: np.ndarray) -> np.ndarray:
     """The places of the data sets whose digest is not `recorded`, rounding apart."""
-    found, columns = digest(data), jax.tree.leaves(data)
+    found, norms = _sums_where_they_lie(data)
     if found.size != recorded.size:
         return np.arange(len(found))
-    allowed = [
-        _norms(_rows(each)) * ROUNDING * (20 if each.dtype == np.float32 else 1) for each in columns
-    ]
+    allowed = [ROUNDING * (20 if each.dtype == np.float32 else 1) for each in jax.tree.leaves(data)]
     gaps = np.abs(found - recorded.reshape(found.shape))
-    return np.flatnonzero((gaps > np.stack(allowed, axis=1)).any(axis=1))
+    return np.flatnonzero((gaps > norms * allowed).any(axis=1))

@@ -13,8 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from mismeasure.engine.diagnostics import STATISTICS
 from mismeasure.errors import InputError
-from mismeasure.studies.design import Chunk, Design
+from mismeasure.studies.design import Chunk, Design, spread
 from mismeasure.studies.manifest import Manifest, checksum
 from mismeasure.studies.scenarios import DIGEST_COLUMN
 
@@ -26,28 +27,39 @@ _STEM = "s{:04d}-r{:07d}-{:07d}"
 @contextlib.contextmanager
 def writing(path: Path, *, replace: bool = True) -> Iterator[Path]:
     """A path to write to, which becomes `path` only once it is whole and on the disk."""
-    with _draft(path.parent) as draft:
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
         yield draft
-        _flush(draft)
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
         if not replace:
             with contextlib.suppress(OSError):  # it exists, or this file system has no links
                 os.link(draft, path)
         if replace or not path.exists():
             draft.replace(path)
-
-
-@contextlib.contextmanager
-def _draft(folder: Path) -> Iterator[Path]:
-    draft = folder / f".{uuid.uuid4().hex}.tmp"
-    try:
-        yield draft
     finally:
         draft.unlink(missing_ok=True)
 
 
-def _flush(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
+def parquet_writer(where: Path | pa.NativeFile, schema: pa.Schema) -> pq.ParquetWriter:
+    """Estimates neither repeat nor compress, and trying takes most of a writer's time."""
+    others = [each.name for each in schema if each.name not in STATISTICS]
+    return pq.ParquetWriter(
+        where,
+        schema,
+        use_dictionary=others,
+        compression={name: "snappy" if name in others else "none" for name in schema.names},
+        write_statistics=False,
+        store_schema=False,  # so that coded text is read as text
+    )
+
+
+def as_frame(table: pa.Table) -> pd.DataFrame:
+    """With coded text spelled out."""
+    fields = [
+        f.with_type(pa.string()) if pa.types.is_dictionary(f.type) else f for f in table.schema
+    ]
+    return table.cast(pa.schema(fields)).to_pandas(ignore_metadata=True)
 
 
 def damaged(path: Path) -> InputError:
@@ -122,25 +134,33 @@ class Folder:
         ]
         return [(place, chunk) for place, chunk in enumerate(plan) if chunk.start < chunk.stop]
 
-    def _path_of(self, chunk: Chunk, content: bytes) -> Path:
+    def _path_of(self, chunk: Chunk, content: bytes | memoryview) -> Path:
         stem = _STEM.format(*chunk)
         seal = checksum(self._identity, stem.encode(), content)
         return self.path / "chunks" / f"{stem}-{seal}.parquet"
 
-    def write(self, chunk: Chunk, table: pd.DataFrame) -> Path:
+    def write(self, chunk: Chunk, table: pa.Table) -> Path:
         self._claim()  # another shard may have failed, and released it
-        with _draft(self.path / "chunks") as draft:
-            table.to_parquet(draft, index=False)
-            _flush(draft)
-            return draft.replace(self._path_of(chunk, draft.read_bytes()))
+        stream = pa.BufferOutputStream()
+        with parquet_writer(stream, table.schema) as writer:
+            writer.write_table(table)
+        content = memoryview(stream.getvalue())
+        path = self._path_of(chunk, content)
+        with writing(path) as draft:
+            draft.write_bytes(content)
+        return path
 
     def load(self, chunk: Chunk, path: Path, columns: list[str]) -> pa.Table:
-        """Those of the columns that the file has, if it is as it was written."""
+        """Those of the columns that the file has, if it is as it was written. Text is coded."""
         content = path.read_bytes()
         if not self.is_from_version_1(chunk, path) and path != self._path_of(chunk, content):
             raise damaged(path)
         try:
-            table = pq.ParquetFile(pa.BufferReader(content)).read(columns, use_threads=False)
+            about = pq.read_metadata(pa.BufferReader(content))
+            text = [each.name for each in about.schema if each.logical_type.type == "STRING"]
+            file = pq.ParquetFile(pa.BufferReader(content), metadata=about, read_dictionary=text)
+            table = file.read(columns, use_threads=False)
+            table.validate(full=self.is_from_version_1(chunk, path))
         except UNREADABLE as error:
             raise damaged(path) from error
         return table.replace_schema_metadata()
@@ -155,16 +175,18 @@ class Folder:
         """One scenario's first `replicates`, a chunk at a time, and each replicate once."""
         reached, columns = 0, columns or self.design.columns
         truth = self.design.truths[scenario]
-        names, values = pa.array(list(truth), pa.string()), pa.array(truth.values(), pa.float64())
         for chunk, path in self.finished():
             if chunk.scenario == scenario and chunk.start < replicates and chunk.stop > reached:
                 table = self.load(chunk, path, [name for name in columns if name != "truth"])
                 if "widened" not in table.column_names:
-                    table = table.append_column("widened", pa.repeat("", len(table)))
-                known = values.take(pc.index_in(table["parameter"], names))
-                table = table.append_column("truth", pc.if_else(pc.is_nan(known), None, known))
+                    table = table.append_column("widened", spread([""], np.zeros(len(table), int)))
+                names = table["parameter"].combine_chunks()
+                values = [truth.get(name, np.nan) for name in names.dictionary.to_pylist()]
+                known = pa.array(values, pa.float64(), from_pandas=True).take(names.indices)
+                table = table.append_column("truth", known).select(columns)
                 numbers = table["replicate"].to_numpy()
-                yield table.select(columns).filter((numbers >= reached) & (numbers < replicates))
+                kept = (numbers >= reached) & (numbers < replicates)
+                yield table if kept.all() else table.filter(kept)
                 reached = chunk.stop
 
     def saved_replicates(self) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pandas as pd
+import pyarrow as pa
 
 from mismeasure.engine.batching import in_parallel, on_cpu, progress, take
 from mismeasure.errors import InputError
@@ -141,7 +142,7 @@ class Study:
             return result  # it was only opened, and stays as it is
         for scenario in range(len(design.scenarios)):
             for table in folder.read(scenario, replicates) if truth.unknown else ():
-                truth.see(scenario, table.to_pandas())
+                truth.see(scenario, table)
         truth.refuse_unknown(finished=True)
         if out is not None:
             result.save()
@@ -155,7 +156,7 @@ def _compute(
     design, written, lock = folder.design, set(), threading.Lock()
     with progress(sum(len(chunk.replicates) for chunk in chunks), "data sets") as bar:
 
-        def keep(chunk: Chunk, table: pd.DataFrame) -> None:
+        def keep(chunk: Chunk, table: pa.Table) -> None:
             with lock:
                 truth.see(chunk.scenario, table)
                 truth.refuse_unknown(finished=False)
@@ -194,7 +195,7 @@ def _run_on_dask(
     scheduler: "str | Client",
     folder: Folder,
     chunks: list[Chunk],
-    keep: Callable[[Chunk, pd.DataFrame], None],
+    keep: Callable[[Chunk, pa.Table], None],
 ) -> None:
     """Results come back to this process, so the workers need not see the folder."""
     try:

@@ -2,7 +2,7 @@
 
 import difflib
 
-import pandas as pd
+import pyarrow as pa
 
 from mismeasure.errors import InputError
 from mismeasure.studies.design import Design
@@ -30,8 +30,9 @@ class TruthCheck:
         known = {*self._reported, *(f"error_sd[{name}]" for name in self._reported)}
         return [key for key in self._wanted if key not in known]
 
-    def see(self, scenario: int, estimates: pd.DataFrame) -> None:
+    def see(self, scenario: int, table: pa.Table) -> None:
         if self.unknown:
+            estimates = table.select(["analysis", "parameter", "status"]).to_pandas()
             self._reported = self._reported | dict.fromkeys(estimates["parameter"].unique())
             fitted = estimates["analysis"][~estimates["status"].str.startswith("bad input")]
             analyses = self._design.analyses[scenario]

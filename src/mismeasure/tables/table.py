@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable, Collection, Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from mismeasure.errors import InputError
 from mismeasure.tables import categories, cells, codes, dates
@@ -24,6 +26,8 @@ class Table:
     With `by`, the rows form groups, and a fault in one group's values is noted in `faults` and
     leaves the others usable. Without it, a fault is raised.
     """
+
+    xp: ModuleType = np  # the library whose arrays it gives
 
     def __init__(
         self,
@@ -192,7 +196,7 @@ class Table:
     def marked_numbers(self, name: str, marker: str, remedy: str = "") -> tuple[np.ndarray, ...]:
         """Numbers that may carry a marker, as 32+ and <0.5 do, and which of them do."""
         if not self.is_text(name):
-            return self.numbers(name), np.zeros(len(self), bool)
+            return self.numbers(name), self.xp.zeros(len(self), bool)
         text = self.text(name)
         bare = text.str.replace(marker, "", regex=True).str.strip()
         numbers, marked = self._parse(name, bare, remedy), (bare != text).to_numpy(bool)
@@ -299,9 +303,12 @@ def as_columns(data: object) -> dict[str, np.ndarray]:
     return dict(arrays)
 
 
-def replicates_table(data: object, replicates: range, wanted: Collection[str]) -> Table:
-    """Simulated data sets as the groups of one table."""
+def replicates_table(data: object, replicates: ArrayLike, wanted: Collection[str]) -> Table:
+    """Simulated data sets as the groups of one table. Each numbers its own rows."""
     columns = as_columns(data)
-    numbers = np.repeat(replicates, next(iter(columns.values())).shape[1])
-    flat = {name: each.ravel() for name, each in columns.items()}
-    return Table(flat | {"replicate": numbers}, wanted, "replicate", simulated=True)
+    count, rows = next(iter(columns.values())).shape
+    flat = {name: np.ravel(np.asarray(each)) for name, each in columns.items()}
+    flat["replicate"] = np.repeat(replicates, rows)
+    table = Table(flat, wanted, "replicate", simulated=True)
+    table.index = pd.Index(np.tile(np.arange(rows), count))
+    return table

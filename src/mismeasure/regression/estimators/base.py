@@ -1,6 +1,7 @@
 """What every estimator is given, and what it gives back."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Hashable
 from typing import ClassVar, NamedTuple, TypeVar
 
@@ -83,7 +84,7 @@ class Estimator:
         self, batch: Dataset, function: Callable[..., Result], *static: Hashable, repeats: int = 1
     ) -> Callable[..., Result]:
         """Map a function that reads each data set's rows, `repeats` times over, across a batch."""
-        work = batch.rows.columns[0].size + 4 * batch.rows.used.shape[1]
+        work = math.prod(batch.rows.columns.shape[1:]) + 4 * batch.rows.used.shape[1]
         return over_datasets(function, *static, work=work * repeats, alone=self.run.alone)
 
     def from_points(self, point: wald.Point, structure: Structure, batch: Dataset) -> Estimate:

@@ -1,7 +1,7 @@
 """From a formula and a table to batches of padded arrays, with every data set checked."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from mismeasure.engine.batching import take
 from mismeasure.errors import InputError
 from mismeasure.formulas.encoding import read_covariates
 from mismeasure.formulas.responses import LeftSide, describe_dropped, says_nothing
-from mismeasure.laws import Response
+from mismeasure.laws import Numbers, Response
 from mismeasure.posterior.parameters import Slot
 from mismeasure.posterior.settings import one_of
 from mismeasure.regression.dataset import Categories, Dataset, Replicates, Rows
@@ -25,6 +25,7 @@ from mismeasure.regression.formula.priors import GivenPriors, place_priors, stat
 from mismeasure.regression.formula.readings import read_binary, read_measured
 from mismeasure.regression.outcomes import FAMILIES
 from mismeasure.regression.outcomes.base import Outcome
+from mismeasure.regression.parts import Check
 from mismeasure.regression.structure import Structure
 from mismeasure.tables.table import Table
 
@@ -54,7 +55,7 @@ class Encoded:
         return [declared[slot].names[i] for slot in shown for i in limits[slot].free]
 
 
-class _Columns(NamedTuple):
+class Columns(NamedTuple):
     """What the formula reads from each row of the table."""
 
     response: Response
@@ -62,6 +63,35 @@ class _Columns(NamedTuple):
     offset: np.ndarray | None
     replicates: list[Replicates]
     categories: Categories | None
+
+    @classmethod
+    def of(
+        cls, formula: Formula, outcome: Outcome, table: Table, covariates: Iterable[str]
+    ) -> "Columns":
+        return cls(
+            response=outcome.read(formula.outcome, table),
+            covariates=read_covariates(table, covariates, formula.factors.values()),
+            offset=formula.offset(table),
+            replicates=[read_measured(term, table) for term in formula.measured],
+            categories=read_binary(formula.binary, table) if formula.binary else None,
+        )
+
+    def gaps(self, formula: Formula, needs: type[Estimator]) -> dict[str, Numbers]:
+        """By name, the rows that lack something without which they cannot be used."""
+        xp = self.response.lower.__array_namespace__()
+        gaps = {formula.outcome.text: xp.isnan(self.response.lower)}
+        gaps |= {str(name): column.isna().to_numpy() for name, column in self.covariates.items()}
+        if self.offset is not None:
+            gaps["the offset"] = xp.isnan(self.offset)
+        # A row with no reading is integrated over, if the method has a model to do it with.
+        for term, own in zip(formula.measured, self.replicates, strict=True):
+            if not needs.models_truth:
+                gaps[term.name] = ~own.is_read
+            elif not term.part().is_modelled:
+                gaps[term.name] = ~own.is_read & ~own.validated
+        if self.categories and formula.binary and not needs.models_truth:
+            gaps[formula.binary.name] = xp.isnan(self.categories.reading)
+        return gaps
 
 
 def encode(
@@ -74,13 +104,7 @@ def encode(
 ) -> Encoded:
     name = _usual_family(formula.outcome, table) if family is None else family
     outcome = FAMILIES[one_of("family", name, FAMILIES)].configured(formula.outcome, effects)
-    read = _Columns(
-        response=outcome.read(formula.outcome, table),
-        covariates=read_covariates(table, formula.covariates, formula.factors.values()),
-        offset=formula.offset(table),
-        replicates=[read_measured(term, table) for term in formula.measured],
-        categories=read_binary(formula.binary, table) if formula.binary else None,
-    )
+    read = Columns.of(formula, outcome, table, formula.covariates)
     used, positions, notes = _choose_rows(formula, table, read, estimator)
     if read.response.entry is not None and formula.terms:
         values = [row for each in read.replicates for row in (*each.values, each.truth)]
@@ -104,14 +128,16 @@ def encode(
     return Encoded(table, layout, positions, whole, complete, notes, batches)
 
 
+def checks(batch: Dataset, layout: Layout, needs: type[Estimator]) -> Iterator[Check]:
+    batch = batch._replace(rows=batch.rows._replace(curves=layout.curves))
+    return layout.structure.checks(batch, layout.labels, not needs.models_truth, needs.models_error)
+
+
 def _checked(batch: Batch, layout: Layout, table: Table, estimator: Estimator) -> Batch:
     """The data sets that can support the model. The table is told why the others cannot."""
-    datasets = batch.datasets._replace(rows=batch.datasets.rows._replace(curves=layout.curves))
     sound = np.ones(len(batch.groups), bool)
     with np.errstate(all="ignore"):
-        for failed, message in layout.structure.checks(
-            datasets, layout.labels, not estimator.models_truth, estimator.models_error
-        ):
+        for failed, message in checks(batch.datasets, layout, type(estimator)):
             for i in np.flatnonzero(failed & sound):
                 table.fail(batch.groups[i], message(int(i)))
             sound &= ~failed
@@ -140,25 +166,15 @@ def _usual_family(outcome: LeftSide, table: Table) -> str:
 
 
 def _choose_rows(
-    formula: Formula, table: Table, read: _Columns, estimator: Estimator
+    formula: Formula, table: Table, read: Columns, estimator: Estimator
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """Which rows are used whole, the positions of all that are kept, and notes on the rest."""
-    gaps = {formula.outcome.text: np.isnan(read.response.lower)}
-    gaps |= {str(name): column.isna().to_numpy() for name, column in read.covariates.items()}
-    if read.offset is not None:
-        gaps["the offset"] = np.isnan(read.offset)
-    # A row with no reading is integrated over, if the method has a model to do it with.
-    for term, own in zip(formula.measured, read.replicates, strict=True):
-        if not estimator.models_truth:
-            gaps[term.name] = ~own.is_read
-        elif not term.part().is_modelled:
-            gaps[term.name] = ~own.is_read & ~own.validated
+    gaps = read.gaps(formula, type(estimator))
     # Without its outcome, a validation row still shows how readings stray from the truth.
     validating = [own.validated & own.is_read for own in read.replicates]
     if read.categories and formula.binary:
         reading, truth, *_ = read.categories
         validating.append(~np.isnan(reading + truth))
-        gaps[formula.binary.name] = np.isnan(reading) & (not estimator.models_truth)
     for place, by in enumerate(term.by for term in formula.terms):
         if by:
             gap = gaps[str(by)] = read_cells(by, table).isna().to_numpy()
@@ -180,7 +196,7 @@ def _choose_rows(
 
 
 def _learn_levels(
-    formula: Formula, outcome: Outcome, table: Table, read: _Columns, used: np.ndarray
+    formula: Formula, outcome: Outcome, table: Table, read: Columns, used: np.ndarray
 ) -> dict[int, Levels]:
     levels = {}
     for place, term in enumerate(formula.terms):
@@ -197,7 +213,7 @@ def _learn_levels(
 def _gather_rows(
     layout: Layout,
     table: Table,
-    read: _Columns,
+    read: Columns,
     complete: pd.DataFrame,
     used: np.ndarray,
     positions: np.ndarray,
@@ -267,7 +283,7 @@ def _describe(
     return used | own
 
 
-def _best_guesses(formula: Formula, read: _Columns, used: np.ndarray) -> dict[str, np.ndarray]:
+def _best_guesses(formula: Formula, read: Columns, used: np.ndarray) -> dict[str, np.ndarray]:
     guesses = {}
     for term, own in zip(formula.measured, read.replicates, strict=True):
         best, seen, *_ = term.part().reduce(own)
@@ -294,13 +310,20 @@ def _checked_columns(
     return columns
 
 
+def noise_of(rows: Rows) -> Numbers:
+    """(term, row), with −1 where there is no reading."""
+    xp = rows.used.__array_namespace__()
+    noise = [xp.where(each.seen, each.noise, -1) for each in rows.readings]
+    return xp.asarray(noise, float).reshape(len(noise), len(rows.used))
+
+
 def _patterns(structure: Structure, rows: Rows) -> np.ndarray | None:
     """Which rows are alike in noise, if a linear model would gain from compressing them."""
     if not (structure.outcome.is_linear and structure.is_additive):
         return None
     code = np.zeros(len(rows.used), int)
-    for readings in rows.readings:
-        own, distinct = pd.factorize(np.where(readings.seen, readings.noise, -1), sort=True)
+    for noise in noise_of(rows):
+        own, distinct = pd.factorize(noise, sort=True)
         code = pd.factorize(code * len(distinct) + own, sort=True)[0]
     count = code.max() + 1
     compressed_rows = count * (len(rows.columns) + len(rows.readings) + 1)

@@ -26,6 +26,7 @@ from mismeasure.regression.measurement.misclassified import Misclassified
 from mismeasure.regression.outcomes.base import Outcome
 from mismeasure.regression.parts import Design, Labels
 from mismeasure.regression.structure import BinaryTerm, Coefficient, Structure
+from mismeasure.tables.numeric import NumericTable
 
 _CURVE_POINTS = 513
 
@@ -164,7 +165,7 @@ class Layout:
         self.adds_intercept = True
         return Design((first, *indices), (0,))
 
-    def columns(self, frame: pd.DataFrame, binary: float = 0.0) -> np.ndarray:
+    def columns(self, frame: pd.DataFrame | NumericTable, binary: float = 0.0) -> np.ndarray:
         """The error-free columns, (column, row), with the misclassified covariate at `binary`."""
         formula = self.formula
         interacts = any(None not in each[:2] for each in self.structure.coefficients)
@@ -175,12 +176,13 @@ class Layout:
             if formula.binary:
                 fixed[formula.binary.name] = binary
             outcome = self.outcome(frame.assign(**fixed))
+        xp = outcome.__array_namespace__()
         extra = (
             self.exposure(frame)
             if self.exposure
-            else np.ones((int(self.adds_intercept), len(frame)))
+            else xp.ones((int(self.adds_intercept), len(frame)))
         )
-        return np.vstack([outcome[self.stored], extra])
+        return xp.vstack([outcome[np.array(self.stored, int)], extra])
 
     def _tabulate(self, frame: pd.DataFrame, best: Mapping[str, np.ndarray]) -> Curves:
         """Each transformation of the true value, over the readings' range and 2 SDs beyond."""

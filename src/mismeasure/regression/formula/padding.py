@@ -1,12 +1,14 @@
 """Split a table's groups into batches of one length, so that each batch compiles once."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from mismeasure.engine.batching import padded_length, repeat
-from mismeasure.regression.dataset import Dataset
+from mismeasure.laws import Numbers
+from mismeasure.regression.dataset import Dataset, Readings
 from mismeasure.tables.table import Table
 
 ROWS_WORTH_A_COMPILATION = 100_000
@@ -47,7 +49,7 @@ def pad(whole: Dataset, group: np.ndarray, table: Table) -> list[Batch]:
             longest = length
         members.setdefault(longest, []).extend(own)
 
-    batches = []
+    batches, uniform = [], list(map(is_uniform, whole.rows.readings))
     for length, groups in members.items():
         real = np.arange(length) < sizes[groups, None]
         index = order[starts[groups, None] + np.arange(length) * real]
@@ -59,21 +61,27 @@ def pad(whole: Dataset, group: np.ndarray, table: Table) -> list[Batch]:
         padded = Dataset(
             rows._replace(curves=curves), replicates, priors, stated, pattern, described
         )
-        batches.append(Batch(np.array(groups), _silence_padding(padded, real, whole)))
+        batches.append(Batch(np.array(groups), silence_padding(padded, real, uniform)))
     return batches
 
 
-def _silence_padding(batch: Dataset, real: np.ndarray, whole: Dataset) -> Dataset:
+def is_uniform(readings: Readings) -> bool:
+    return bool(np.ptp(readings.noise) == 0 and readings.seen.all())
+
+
+def silence_padding(batch: Dataset, real: Numbers, uniform: Sequence[bool]) -> Dataset:
+    """A term that is `uniform` keeps the noise of one row for all."""
     rows, readings = batch.rows, []
-    for each, everyone in zip(rows.readings, whole.rows.readings, strict=True):
+    for each, alike in zip(rows.readings, uniform, strict=True):
         if each.non_detects is not None:
             each = each._replace(non_detects=each.non_detects * real[:, None])
-        if np.ptp(everyone.noise) == 0 and everyone.seen.all():
+        if alike:
             each = each._replace(seen=each.seen[:, :1], noise=each.noise[:, :1])
         readings.append(each)
     rows = rows._replace(used=rows.used & real, readings=tuple(readings))
     if rows.categories is not None:
-        reading, truth = np.where(real, rows.categories[:2], np.nan)
+        xp = real.__array_namespace__()
+        reading, truth = (xp.where(real, each, np.nan) for each in rows.categories[:2])
         rows = rows._replace(categories=rows.categories._replace(reading=reading, truth=truth))
     replicates = [
         each._replace(detected=each.detected & real[:, None]) for each in batch.replicates

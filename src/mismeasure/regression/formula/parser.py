@@ -117,7 +117,8 @@ class Formula:
         return _served(dataclasses.replace(self, measured=measured))
 
     def offset(self, table: Table) -> np.ndarray | None:
-        return np.sum([each.numbers(table) for each in self.offsets], 0) if self.offsets else None
+        values = [each.numbers(table) for each in self.offsets]
+        return sum(values[1:], values[0]) if values else None
 
 
 def parse_formula(text: str, exposure: str | None = None) -> Formula:

@@ -11,24 +11,25 @@ from mismeasure.tables.table import Table
 
 def read_measured(term: Measured, table: Table, fitting: bool = True) -> Replicates:
     """Only rows for `fitting` are many and representative enough to show hidden non-detects."""
-    nothing, part = np.full(len(table), np.nan), term.part()
+    xp = table.xp
+    nothing, part = xp.full(len(table), np.nan), term.part()
     limit = term.lod.numbers(table) if term.lod else nothing
     truth = term.reference.numbers(table) if term.reference else nothing
     recorded = _recorded(term, table, limit)
-    below = limits.at_or_below(recorded, limit) if term.lod else np.zeros(recorded.shape, bool)
+    below = limits.at_or_below(recorded, limit) if term.lod else xp.zeros(recorded.shape, bool)
     # Where the error allows no 0, a non-detect that is recorded as 0 counts at its limit.
-    recorded = np.where(below & np.isnan(part.latent(recorded)), limit, recorded)
-    given = np.vstack([recorded, truth, limit])
+    recorded = xp.where(below & xp.isnan(part.latent(recorded)), limit, recorded)
+    given = xp.vstack([recorded, truth, limit])
     latent = part.latent(given)
     table.reject(
-        (np.isnan(latent) & ~np.isnan(given)).any(axis=0),
+        (xp.isnan(latent) & ~xp.isnan(given)).any(axis=0),
         lambda row: (
             f"{term.name} has a value that is not positive, which {part.name} error cannot give. "
             "Correct it, or mark non-detects with a positive lod=."
         ),
     )
     recorded, (truth, limit) = latent[:-2], latent[-2:]
-    present = ~np.isnan(recorded)
+    present = ~xp.isnan(recorded)
     unit = _unit_variance(term, table, present.any(axis=0))
     if term.lod:
         table.reject(
@@ -36,22 +37,22 @@ def read_measured(term: Measured, table: Table, fitting: bool = True) -> Replica
             lambda row: f"{term.name} is a non-detect with sd=0. Give it a positive error SD.",
         )
     if term.lod and fitting:
-        shown = np.where(below, limit, recorded)
+        shown = xp.where(below, limit, recorded)
         limits.refuse_hidden_non_detects(table, term.name, shown, limit, ~present)
     return Replicates(
-        values=np.where(present, recorded, 0),
+        values=xp.where(present, recorded, 0),
         present=present,
         detected=present & ~below,
-        truth=np.nan_to_num(truth),
-        validated=~np.isnan(truth),
+        truth=xp.nan_to_num(truth),
+        validated=~xp.isnan(truth),
         unit=unit,
-        limit=np.nan_to_num(limit) if term.lod else None,
+        limit=xp.nan_to_num(limit) if term.lod else None,
     )
 
 
 def _recorded(term: Measured, table: Table, limit: np.ndarray) -> np.ndarray:
     """The readings, (replicate, row), with a cell such as <0.3 or ND put at its limit."""
-    recorded = []
+    xp, recorded = table.xp, []
     for reading in term.readings:
         if not (term.lod and reading.column and table.is_text(reading.column)):
             recorded.append(reading.numbers(table))
@@ -60,36 +61,37 @@ def _recorded(term: Measured, table: Table, limit: np.ndarray) -> np.ndarray:
         same = limits.at_or_below(values, limit) & limits.at_or_below(limit, values)
         table.refuse_cells(
             reading.column,
-            marked & ~np.isnan(values) & ~same,
+            marked & ~xp.isnan(values) & ~same,
             f"That is not the limit that lod={term.lod} gives. Put each row's limit in a column.",
         )
-        table.refuse_cells(reading.column, np.isinf(values), "Correct the value or drop the row.")
-        recorded.append(np.where(marked, np.fmax(limit, -np.inf), values))
-    stacked = np.array(recorded)
+        table.refuse_cells(reading.column, xp.isinf(values), "Correct the value or drop the row.")
+        recorded.append(xp.where(marked, xp.fmax(limit, -np.inf), values))
+    stacked = xp.array(recorded)
     if term.lod:
         table.reject(
-            np.isnan(limit) & ~np.isnan(stacked).all(axis=0),
+            xp.isnan(limit) & ~xp.isnan(stacked).all(axis=0),
             lambda row: (
                 f"{term.name} has a reading, but its limit {term.lod} is empty. Fill it in."
             ),
         )
-        stacked[np.isinf(stacked)] = np.nan
+        stacked[xp.isinf(stacked)] = np.nan
     return stacked
 
 
 def _unit_variance(term: Measured, table: Table, read: np.ndarray) -> np.ndarray:
     """One reading's error variance if it is known, and otherwise 1, to be scaled by τ²."""
+    xp = table.xp
     if term.sd is None:
-        return np.ones(len(table))
+        return xp.ones(len(table))
     sd = term.sd.numbers(table)
     table.reject(
         read & ~(sd >= 0),
         lambda row: (
-            f"sd={term.sd} of {term.name} is {'empty' if np.isnan(sd[row]) else f'{sd[row]:g}'}. "
+            f"sd={term.sd} of {term.name} is {'empty' if xp.isnan(sd[row]) else f'{sd[row]:g}'}. "
             "Each reading needs an error SD of 0 or more."
         ),
     )
-    return np.nan_to_num(sd) ** 2
+    return xp.nan_to_num(sd) ** 2
 
 
 def read_binary(term: Binary, table: Table) -> Categories:
@@ -97,7 +99,7 @@ def read_binary(term: Binary, table: Table) -> Categories:
 
     def flags(expression: Expression | None) -> np.ndarray:
         if expression is None:
-            return np.full(len(table), np.nan)
+            return table.xp.full(len(table), np.nan)
         return expression.flags(table, "a misclassified covariate")
 
     return Categories(flags(term.reading), flags(term.reference), None)

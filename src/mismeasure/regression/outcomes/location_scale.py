@@ -53,7 +53,8 @@ class LocationScale(Outcome, Times):
         if not self.is_positive:
             return read_bounds(left, table)
         with np.errstate(divide="ignore"):
-            return jax.tree.map(lambda t: np.log(t.clip(0)), read_bounds(left, table, self.name))
+            bounds = read_bounds(left, table, self.name)
+            return jax.tree.map(lambda time: table.xp.log(time.clip(0)), bounds)
 
     def parameters(self, labels: Labels) -> dict[Slot, Parameters]:
         return {SIGMA: Parameters(["sigma"], POSITIVE, "variances")}
