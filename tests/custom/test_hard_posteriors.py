@@ -74,6 +74,12 @@ def test_a_cauchy_has_quantiles_and_no_mean_whereas_skewed_posteriors_have_both(
         assert abs(reached.mean() - level) < 4 * stats.sem(reached)
 
 
+def test_a_wide_flat_posterior_keeps_its_mean():
+    model = mm.Model(lambda p, _: jnp.where(jnp.abs(p["x"]) < 500, 0, -jnp.inf), {"x": 0.0})
+    found = mm.sample(model).summary().loc["x"]
+    assert abs(found["estimate"]) < 4 * found["mcse"]
+
+
 def test_a_half_cauchy_has_no_mean():
     def model():
         numpyro.deterministic("log", jnp.log(numpyro.sample("scale", dist.HalfCauchy(5))))

@@ -78,7 +78,7 @@ class LogDensity(base.Model):
         return data.start
 
     def known_mode(self, data: Inputs) -> Mode | None:
-        if data.mode and data.warp:
+        if data.warp and data.mode and data.mode.origins is not None:
             return data.mode._replace(origins=jax.vmap(data.warp.inverse)(data.mode.origins))
         return data.mode
 

@@ -28,6 +28,7 @@ from mismeasure.posterior.fit import Fit
 from mismeasure.posterior.tables import warn_of_failures
 
 MOST_FOR_INDEPENDENCE, MOST_FOR_MODE, MOST_PARAMETERS = 30, 200, 20_000
+TINY = 100  # in a gradient with no more work than this, overhead costs more than waiting does
 _HMC = (hamiltonian.COLD_HMC, hamiltonian.CAUTIOUS_COLD_HMC)
 _SAMPLERS = {
     "auto": (INDEPENDENCE, *_HMC, markov.CAUTIOUS_COLD_NUTS),
@@ -131,14 +132,16 @@ def _sample(
     work = density.size * search.SIDE_BY_SIDE
     explore = over_datasets(search.explore, density, climbs, choosy, work=work, alone=run.alone)
     mode, tails = explore(inputs)
+    if density.size <= TINY:
+        samplers = [dataclasses.replace(s, widest=16) if s is _HMC[0] else s for s in samplers]
     # The few data sets that need warping are sampled apart, so that the others do not pay for it.
     is_warped, parts = np.asarray(tails.warp.scale).any(axis=1), []
     for own, warp in ((~is_warped, None), (is_warped, tails.warp)):
         if own.any():
-            batch = take(
+            batch, own_keys = take(
                 (inputs._replace(mode=mode, warp=warp), keys), slice(None) if own.all() else own
             )
-            parts.append(driver.sample(density, *batch, samplers, run))
+            parts.append(driver.sample(density, batch, own_keys, samplers, run))
     posterior = take(concatenate(parts), np.argsort(np.argsort(is_warped, kind="stable")))
     return posterior._replace(summary=without_moments(posterior.summary, tails.lacks_mean))
 
@@ -245,9 +248,10 @@ def _bind(
         shapes.update({name: np.shape(each) for name, each in named.items()})
         return named
 
-    edition = fingerprint(program), fingerprint(jax.make_jaxpr(report)(start, inputs)), *shapes
+    reporting = jax.make_jaxpr(report)(start, inputs)
+    edition: object = fingerprint(program), fingerprint(reporting), *shapes
     if "callback" in str(program):  # the Python that it calls is not in the program
-        edition += (model.logdensity,)
+        edition = edition, model.logdensity
     density = dataclasses.replace(density, size=size, edition=edition)
     return density, start, list(element_names(shapes))
 

@@ -59,9 +59,7 @@ def _find_modes(model: LogDensity, choosy: bool, data: Inputs) -> Mode:
     )
     unclear = _without_mode(points, heights)
     highest = starts[jnp.argmax(found.log_density)]
-    unclear = unclear._replace(
-        root=jnp.diag(unclear.root), origins=unclear.origins.at[0].set(highest)
-    )
+    unclear = unclear._replace(root=jnp.diag(unclear.root), origins=points[1:].at[0].set(highest))
     return jax.tree.map(lambda this, other: jnp.where(is_clear, this, other), clear, unclear)
 
 
@@ -91,11 +89,11 @@ def _candidates(model: LogDensity, data: Inputs) -> tuple[Array, Array, Array]:
     heights = _heights(model, data, points)
     is_spare = np.repeat([False, False, True, False], DRAWS)
     ranks = jnp.where(is_spare, jnp.minimum(heights, heights.max() - 1000 * size), heights)
-    chosen = np.arange(GROUPS), jnp.argmax(ranks, axis=1)
+    own = jnp.arange(GROUPS), jnp.argmax(ranks, axis=1)
     best = jnp.unravel_index(jnp.argmax(heights), heights.shape)
     is_absurd = ranks.max(axis=1) <= heights.max() - 2000 * size
     chosen = tuple(
-        jnp.append(b, jnp.where(is_absurd, b, c)) for b, c in zip(best, chosen, strict=True)
+        jnp.append(b, jnp.where(is_absurd, b, c)) for b, c in zip(best, own, strict=True)
     )
     return points[chosen], heights[chosen], jnp.nanmedian(drawn, axis=0)
 
@@ -144,7 +142,7 @@ def _climb(model: LogDensity, data: Inputs, points: Array, centre: Array) -> tup
         peak = jnp.where(mode.log_density > height, mode.position, peak)
         return (peak, jnp.maximum(height, mode.log_density)), (mode, start)
 
-    return jax.lax.scan(search, (points[0], -jnp.inf), jnp.arange(len(given) + 3))[1]
+    return jax.lax.scan(search, (points[0], jnp.array(-jnp.inf)), jnp.arange(len(given) + 3))[1]
 
 
 def _other_peak(model: LogDensity, data: Inputs, peak: Array, offset: Array) -> Array:

@@ -10,7 +10,6 @@ from mismeasure.custom.model import Inputs, LogDensity, Warp
 from mismeasure.engine.batching import map_within_memory
 from mismeasure.engine.mode import Mode
 
-MOST_PARAMETERS = 200
 DISTANCES = np.array([[50.0, 100.0], [-50.0, -100.0]])  # in SDs, or in units if those are larger
 STEEPEST_POWER = 8
 
@@ -26,7 +25,7 @@ def probe(model: LogDensity, data: Inputs, mode: Mode) -> Tails:
     A parameter θ has no mean if |θ|·density·r does not fall, as then its integral diverges.
     """
     size = len(mode.position)
-    if size > MOST_PARAMETERS:
+    if mode.root.ndim == 1:  # no mode was sought, so nothing says where the tails begin
         nowhere = jnp.zeros(model.report(mode.position, data).shape, bool)
         return Tails(Warp(mode.position, jnp.zeros(size)), nowhere)
     shifts = DISTANCES[..., None, None] * jnp.diag(jnp.maximum(mode.sds, 1))
@@ -38,7 +37,9 @@ def probe(model: LogDensity, data: Inputs, mode: Mode) -> Tails:
     sizes = jnp.log2(jnp.abs(reported - model.report(mode.position, data)))
     power = jnp.diff(heights.reshape(2, 2, size, 1), axis=1) / np.log(2)
     growth = jnp.diff(sizes.reshape(2, 2, size, -1), axis=1)
-    diverges = jnp.isfinite(power + growth) & (growth > 0.01) & (power + growth + 1 > -0.03)
-    is_heavy = mode.converged & (power > -STEEPEST_POWER).any(axis=(0, 1, 3))
+    # A density that falls more slowly than 1/r is not yet in its tail.
+    is_power = mode.converged & (power < -1) & (power > -np.inf)
+    diverges = is_power & (growth > 0.01) & (growth < np.inf) & (power + growth + 1 > -0.03)
+    is_heavy = (is_power & (power > -STEEPEST_POWER)).any(axis=(0, 1, 3))
     warp = Warp(mode.position, jnp.where(is_heavy, 2 * mode.sds, 0))
     return Tails(warp, diverges.any(axis=(0, 1, 2)))

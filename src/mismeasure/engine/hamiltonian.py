@@ -5,7 +5,6 @@ in warm-up, and varies between iterations in a pattern that all chains and data 
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,12 +14,13 @@ import numpy as np
 from jax import Array
 
 from mismeasure.engine.base import BLOCK_LENGTH, Block, Model, PyTree, Sampler
-from mismeasure.engine.batching import map_within_memory
+from mismeasure.engine.batching import greatest_in_call, map_within_memory
 from mismeasure.engine.markov import block_of
 from mismeasure.engine.metric import Metric
 from mismeasure.engine.mode import Mode
 
 WINDOW = 32  # iterations between refits of the metric
+WINDOWS = BLOCK_LENGTH // WINDOW
 MOST_STEPS = 128  # in a trajectory of average length
 DURATION = 2.2  # of that trajectory, in SDs of the widest direction: a third of a period
 # Each trajectory's length over the average. Varying it keeps any direction from coming full circle.
@@ -36,6 +36,14 @@ class Point(NamedTuple):
     gradient: Array
 
 
+class Trace(NamedTuple):
+    """With iterations, and then chains, on each array's first axes."""
+
+    points: Point
+    divergent: Array
+    bounced: Array
+
+
 class State(NamedTuple):
     key: Array
     position: Array
@@ -43,10 +51,8 @@ class State(NamedTuple):
     log_step: Array
     duration: Array
     target: Array
-    windows: Array  # so far
+    windows: Array  # run so far
     adapting: Array
-    positions: Array  # (iteration, chain, coordinate): the last of warm-up
-    gradients: Array
 
 
 def start(
@@ -54,19 +60,15 @@ def start(
 ) -> State:
     """`target` is the acceptance rate that the step size is tuned to."""
     key, scattering = jax.random.split(key)
-    position = mode.scattered(scattering, chains)
-    recent = jnp.zeros((BLOCK_LENGTH, *position.shape))
     return State(
         key=key,
-        position=position,
+        position=mode.scattered(scattering, chains),
         metric=Metric.of(mode.root),
         log_step=jnp.log(jnp.asarray(0.5, float)),
         duration=jnp.asarray(DURATION, float),
         target=target,
         windows=jnp.zeros((), int),
         adapting=jnp.array(True),
-        positions=recent,
-        gradients=recent,
     )
 
 
@@ -76,11 +78,25 @@ def advance(model: Model, data: PyTree, state: State) -> tuple[State, Block]:
         slope = jax.value_and_grad(lambda position: model.log_density(position, data))
         return Point(positions, *map_within_memory(slope, positions, model.work(data)))
 
-    keys = jax.random.split(state.key, 1 + BLOCK_LENGTH // WINDOW)
-    first = state._replace(key=keys[0]), evaluate(state.position)
-    (state, last), kept = jax.lax.scan(functools.partial(_window, evaluate), first, keys[1:])
+    def window(index: Array, carry: tuple[State, Point, Trace]) -> tuple[State, Point, Trace]:
+        state, point, trace = carry
+        state, point, new = _window(evaluate, state, point)
+        trace = jax.tree.map(lambda whole, part: whole.at[index].set(part), trace, new)
+        is_due = state.adapting & ((state.windows <= WINDOWS) | (index % 2 == 1))
+        state, point = jax.lax.cond(
+            greatest_in_call(is_due),
+            lambda: (_learn(state, trace, index), _regrouped(point, new.points, state.windows)),
+            lambda: (state, point),
+        )
+        return state, point, trace
+
+    first = evaluate(state.position)
+    blank = Trace(first, *jnp.zeros((2, len(state.position)), bool))
+    blank = jax.tree.map(lambda each: jnp.zeros((WINDOWS, WINDOW, *each.shape), each.dtype), blank)
+    state, last, trace = jax.lax.fori_loop(0, WINDOWS, window, (state, first, blank))
     positions, divergent = (
-        each.reshape(BLOCK_LENGTH, *each.shape[2:]).swapaxes(0, 1) for each in kept
+        jax.lax.collapse(each, 0, 2).swapaxes(0, 1)
+        for each in (trace.points.position, trace.divergent)
     )
     return state._replace(position=last.position), block_of(model, data, positions, divergent)
 
@@ -90,10 +106,9 @@ def adapt(state: State, blocks_left: Array) -> State:
 
 
 def _window(
-    evaluate: Callable[[Array], Point], carry: tuple[State, Point], key: Array
-) -> tuple[tuple[State, Point], tuple[Array, Array]]:
-    state, point = carry
-    velocity, keys = state.metric.velocity(), jax.random.split(key)
+    evaluate: Callable[[Array], Point], state: State, point: Point
+) -> tuple[State, Point, Trace]:
+    velocity, keys = state.metric.velocity(), jax.random.split(state.key, 3)
     # Float32 noise costs half as much.
     normals = jax.random.normal(keys[0], (WINDOW, *point.position.shape), jnp.float32)
     uniforms = jax.random.uniform(keys[1], (WINDOW, 2, len(point.position)), jnp.float32)
@@ -101,7 +116,7 @@ def _window(
     most = jnp.where(state.adapting, jnp.minimum(8 * 2.0**state.windows, MOST_STEPS), MOST_STEPS)
     gain = state.adapting * jnp.maximum((1.0 + state.windows) ** -1.5, 0.04)
 
-    def iterate(carry: tuple[Point, Array], given: tuple[Array, ...]) -> PyTree:
+    def iterate(carry: tuple[Point, Array], given: PyTree) -> PyTree:
         (point, log_step), (momentum, (chance, jitter), length) = carry, given
         step = jnp.exp(log_step)
         steps = jnp.maximum(1, jnp.round(length * jnp.fmin(state.duration / step, most)))
@@ -113,22 +128,11 @@ def _window(
         # Divergences are too rare to tune by, but unstable trajectories foretell them.
         penalty = 2 * (error > UNSTABLE) * (state.windows > 1) + bounces / steps / 2
         log_step += gain * (jnp.mean(acceptance - penalty) - state.target)
-        return (point, log_step), (point, error > DIVERGENT, bounces.any())
+        return (point, log_step), Trace(point, error > DIVERGENT, bounces > 0)
 
     noise = state.metric.momenta(normals.astype(float)), uniforms.astype(float), LENGTHS
-    (point, log_step), (visited, divergent, bounced) = jax.lax.scan(
-        iterate, (point, state.log_step), noise
-    )
-    carry = jax.lax.fori_loop(  # a branch would be run under `vmap`, whether taken or not
-        0,
-        state.adapting.astype(int),
-        lambda _, carry: (
-            _learn(carry[0], visited, bounced.any()),
-            _regrouped(carry[1], visited, state.windows == 3),
-        ),
-        (state._replace(log_step=log_step, windows=state.windows + 1), point),
-    )
-    return carry, (visited.position, divergent)
+    (point, log_step), trace = jax.lax.scan(iterate, (point, state.log_step), noise)
+    return state._replace(key=keys[2], log_step=log_step, windows=state.windows + 1), point, trace
 
 
 def _trajectory(
@@ -148,15 +152,16 @@ def _trajectory(
     def energy(point: Point, momentum: Array) -> Array:
         return jnp.vecdot(momentum, velocity(momentum)) / 2 - point.log_density
 
-    def leap(_: Array, carry: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
+    def leap(index: Array, carry: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
         point, momentum, bounces = carry
         ahead = evaluate(point.position + step * velocity(momentum))
-        inside = jnp.isfinite(ahead.log_density)
-        point, momentum = _where(inside, (ahead, momentum), (point, -momentum))
-        return point, momentum + step * point.gradient, bounces + ~inside
+        goes, inside = index < steps, jnp.isfinite(ahead.log_density)
+        point = _where(goes & inside, ahead, point)
+        momentum = _where(goes & ~inside, -momentum, momentum) + goes * step * point.gradient
+        return point, momentum, bounces + (goes & ~inside)
 
     begun = first, momentum + step / 2 * first.gradient, jnp.zeros(len(step))
-    last, final, bounces = jax.lax.fori_loop(0, steps.astype(int), leap, begun)
+    last, final, bounces = jax.lax.fori_loop(0, greatest_in_call(steps).astype(int), leap, begun)
     error = energy(last, final - step / 2 * last.gradient) - energy(first, momentum)
     return last, jnp.where(jnp.isnan(error), jnp.inf, error), bounces
 
@@ -168,25 +173,23 @@ def _where(chains: Array, these: PyTree, others: PyTree) -> PyTree:
     return jax.tree.map(choose, these, others)
 
 
-def _learn(state: State, visited: Point, bounced: Array) -> State:
-    """Refit the metric and the trajectories' duration to the later iterations so far."""
-    state = state._replace(
-        positions=jnp.concatenate([state.positions[WINDOW:], visited.position]),
-        gradients=jnp.concatenate([state.gradients[WINDOW:], visited.gradient]),
-    )
-    length = jnp.minimum(BLOCK_LENGTH, state.windows * WINDOW * 3 // 4 - 4)
-    used = (np.arange(BLOCK_LENGTH, 0, -1) <= length).astype(float)
+def _learn(state: State, trace: Trace, index: Array) -> State:
+    """Refit the metric and the duration to this block's windows, as far as the one at `index`."""
+    end = (index + 1) * WINDOW
+    length = jnp.minimum(end, state.windows * WINDOW * 3 // 4 - 4)  # the first are a transient
+    iterations = np.arange(BLOCK_LENGTH).reshape(WINDOWS, WINDOW)
+    used = ((end - length <= iterations) & (iterations < end)).astype(float)
     count, size = length * len(state.position), state.position.shape[-1]
 
     def centred(values: Array) -> Array:
         """Within each chain, since they may be in different modes."""
-        values -= jnp.tensordot(used / length, values, 1)
-        return (values * used[:, None, None]).reshape(-1, size) / jnp.sqrt(count)
+        values -= jnp.tensordot(used / length, values)
+        return (values * used[..., None, None]).reshape(-1, size) / jnp.sqrt(count)
 
-    draws, gradients = centred(state.positions), centred(state.gradients)
+    draws, gradients = centred(trace.points.position), centred(trace.points.gradient)
     # An edge confines the draws as a gradient would, though none shows.
     confined = jnp.nan_to_num(draws / jnp.sum(draws**2, axis=0))
-    gradients -= (bounced & (state.windows > 1)) * confined / 2
+    gradients -= (trace.bounced[index].any() & (state.windows > 1)) * confined / 2
     metric = state.metric.refitted(draws, gradients, count)
     before, after = (jnp.vdot(gradients, m.velocity()(gradients)) for m in (state.metric, metric))
     # Noise alone would make the widest direction this much wider (Marchenko and Pastur).
@@ -198,8 +201,8 @@ def _learn(state: State, visited: Point, bounced: Array) -> State:
     )
 
 
-def _regrouped(point: Point, visited: Point, is_due: Array) -> Point:
-    """Move any chain that is stranded where there is next to no mass to where there is most.
+def _regrouped(point: Point, visited: Point, windows: Array) -> Point:
+    """After the first block, move chains from where there is next to no mass to the best place.
 
     A mode's mass is about its density times its widths, which are inverse to the gradients' sizes.
     """
@@ -207,9 +210,10 @@ def _regrouped(point: Point, visited: Point, is_due: Array) -> Point:
     mass = jnp.nan_to_num(visited.log_density.mean(axis=0) + log_widths.sum(axis=-1), nan=-jnp.inf)
     stranded = mass < mass.max() - 15 - point.position.shape[-1] / 4
     best = jax.tree.map(lambda each: each[jnp.argmax(mass)][None], point)
-    return _where(is_due & stranded, best, point)
+    return _where((windows == WINDOWS) & stranded, best, point)
 
 
+# One data set at a time on a CPU, because a call waits for its longest trajectories.
 HMC = Sampler(
     "hmc", start, advance, adapt, tuning=0.87, warmup_blocks=2, draws_per_ess=20, widest=1
 )

@@ -68,11 +68,11 @@ class Metric(NamedTuple):
         ratio = jnp.sum(draws**2, axis=0) / jnp.sum(gradients**2, axis=0)
         scale = jnp.where((ratio > 0) & jnp.isfinite(ratio), ratio**0.25, self.scale)
         draws, gradients = draws / scale, gradients * scale
-        axes, before = self.axes, (self.covariance, self.precision)
+        axes, before = self.axes, [self.covariance, self.precision]
         if not self.is_dense:
             axes = _orthonormal(jnp.vstack([_leading(m, RANK // 2, 3) for m in (draws, gradients)]))
             draws, gradients = draws @ axes.T, gradients @ axes.T
-            before = tuple(self._times(each, 1.0, 1.0)(axes) @ axes.T for each in before)
+            before = [self._times(each, 1.0, 1.0)(axes) @ axes.T for each in before]
         # The last metric steadies this one in the directions that so few draws hardly span.
         weight = 0.3 * len(axes) / count
         covariance, precision = _geometric_mean(
