@@ -25,6 +25,7 @@ def accelerator(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(batching, "_device_memory", lambda: 2**26)
     monkeypatch.setattr(simulation, "WIDEST", 16)
+    monkeypatch.setattr(batching, "workers", lambda: 1)  # on a CPU, two batches in LAPACK can hang
 
 
 def replicates():
@@ -96,8 +97,11 @@ ML = {"formula": "y ~ me(w, v) + z", "method": "ml"}
 STUDY = mm.Study(simulate=simulate, analyses={"ml": ML}, truth={"w": 1.0})
 
 
-def test_a_replicate_has_one_result_whichever_way_it_goes(monkeypatch):
-    found = STUDY.run(60, chunk_size=20).estimates
+@pytest.mark.parametrize("on_device", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_replicate_has_one_result_whichever_way_it_goes(on_device, monkeypatch, request):
+    if on_device:
+        request.getfixturevalue("accelerator")
+    found = STUDY.run(60, chunk_size=32).estimates
     fits = found.drop_duplicates("replicate").set_index("replicate")
     assert set(fits["status"].str.partition(":")[0]) == {"ok", "bad input", "misfit"}
     assert "shifts=True for w" in set(fits["widened"])
