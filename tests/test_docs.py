@@ -28,7 +28,8 @@ def fits_in(cells, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/guide.md", "docs/studies.md", "docs/trajectories.md"]
+    "page",
+    ["README.md", "docs/guide.md", "docs/own-models.md", "docs/studies.md", "docs/trajectories.md"],
 )
 def test_examples(page, tmp_path, monkeypatch):
     results = fits_in(
