@@ -39,11 +39,12 @@ def encode(formula, data, **arguments):
 
 
 def prepared(problem, compressed=True):
-    from mismeasure.regression.preparation import prepare
+    from mismeasure.regression.preparation import prepare, room_for_non_detects
 
     sample = take(problem.batches[0].datasets, 0)
     sample = sample if compressed else sample._replace(pattern=None)
-    return jax.jit(prepare, static_argnums=0)(problem.layout.structure, sample)
+    room = room_for_non_detects(problem.structure, problem.batches[0].datasets) * compressed
+    return jax.jit(prepare, static_argnums=(0, 1))(problem.structure, room, sample)
 
 
 def assert_same_posterior(ours, reference, sd_tolerance=0.15):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.special import gammaln, logit, ndtri
 
@@ -28,6 +29,26 @@ class Law(NamedTuple):
     mgf: Callable[[Any], Array]  # E exp(σ·ε)
 
 
+@jax.custom_jvp
+def log(x: Array) -> Array:
+    """XLA's float64 log is a library call, which keeps a whole loop from being vectorised.
+
+    This is 2·atanh((m − 1) / (m + 1)) as a series, for x = m·2ᵏ with m within √2 of 1.
+    """
+    if jnp.result_type(x) != jnp.float64:
+        return jnp.log(x)
+    bits = jax.lax.bitcast_convert_type(x, jnp.int64)
+    power = (bits - np.sqrt(0.5).view(np.int64)) >> 52
+    mantissa = jax.lax.bitcast_convert_type(bits - (power << 52), jnp.float64)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = ratio * _polynomial([2 / (2 * k + 1) for k in range(10)], ratio**2)
+    value = jnp.where(x < jnp.inf, power.astype(jnp.int32) * math.log(2) + series, x)
+    return jnp.where(x > 0, value, jnp.where(x == 0, -jnp.inf, jnp.nan))
+
+
+log.defjvps(lambda tangent, _, x: tangent / x)
+
+
 def log1mexp(x: Array) -> Array:
     """log(1 − eˣ) for x < 0, by Mächler's two branches."""
     near = x > -math.log(2)
@@ -41,7 +62,10 @@ def log1mexp(x: Array) -> Array:
 @jax.custom_jvp
 def log_logistic(x: Array) -> Array:
     """−log(1 + exp(−x)), with derivatives that need no log."""
-    return jax.nn.log_sigmoid(x)
+    small = jnp.exp(-jnp.abs(x))
+    # Where 1 + small would lose its digits, the log is a short series.
+    series = _polynomial([0, 1, -1 / 2, 1 / 3, -1 / 4, 1 / 5], small)
+    return jnp.minimum(x, 0) - jnp.where(small < 1e-3, series, log(1 + small))
 
 
 log_logistic.defjvps(lambda tangent, _, x: tangent * jax.nn.sigmoid(-x))
@@ -53,7 +77,7 @@ def log_ndtr(z: Array) -> Array:
     edge = _FAR_TAIL[jnp.result_type(z, 0.0).itemsize]
     tail, far = jax.lax.erfc(jnp.abs(z) * math.sqrt(0.5)) / 2, jnp.minimum(z, edge)
     within = jnp.where(z < edge, _mills_ratio(far) / math.sqrt(2 * math.pi), tail)
-    logged = jnp.log(jnp.where(z > 0, 1 - tail, within)) - jnp.where(z < edge, far**2 / 2, 0)
+    logged = log(jnp.where(z > 0, 1 - tail, within)) - jnp.where(z < edge, far**2 / 2, 0)
     # Where 1 − tail would lose the tail's digits, log(1 − tail) is a short series.
     return jnp.where(z > 3, -_polynomial([0, 1, 1 / 2, 1 / 3, 1 / 4, 1 / 5], tail), logged)
 
@@ -143,7 +167,7 @@ def censored_log_likelihood(
 
     lower, upper, entry = response
     low = standard(lower)
-    total = law.log_pdf(low) - jnp.log(scale)
+    total = law.log_pdf(low) - log(1.0 * jnp.asarray(scale))
     if upper is not None:
         right, left = upper == jnp.inf, lower == -jnp.inf
         if censoring.right:

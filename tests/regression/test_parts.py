@@ -90,7 +90,7 @@ def test_a_family_agrees_with_a_latent_variable_on_a_grid(family):
     logs = stats.norm.logpdf(x, values["exposure", 0], values["exposure_sd", 0])
     logs = logs + stats.norm.logpdf(frame.w, x, 0.5)
     logs += model.structure.outcome.log_density(values, data.rows.response, intercept + slope * x)
-    np.testing.assert_allclose(ours.logged(), special.logsumexp(logs, 0) + np.log(0.01), atol=1e-5)
+    np.testing.assert_allclose(ours, special.logsumexp(logs, 0) + np.log(0.01), atol=1e-5)
 
 
 @pytest.mark.parametrize("term", TERMS)
@@ -106,7 +106,7 @@ def test_draws_of_true_values_match_the_likelihood(term):
         return design @ residual / values["sigma", -1] ** 2
 
     def total(values):
-        return likelihood.log_likelihood(structure, FINE_RULE, values, rows)
+        return likelihood.by_unit(structure, FINE_RULE, values, rows).sum()
 
     gradient = jax.jit(jax.grad(total))(values)
     assert all(np.isfinite(each).all() for each in gradient.values())

@@ -96,23 +96,37 @@ class Categories(NamedTuple):
 
 
 class Curves(NamedTuple):
-    """Functions of a true value, as cubics on an even grid."""
+    """Functions of a true value, as piecewise cubics. Beyond the ends, each goes on straight."""
 
     first: Numbers
     step: Numbers
-    cubics: Numbers  # (power, from the third down; curve; interval)
+    cubics: Numbers  # (power, from the third down; curve; interval of an even grid)
+    knots: Numbers  # from `first`. A spline needs only one interval, and so no looking up
+    jumps: Numbers  # (curve, knot), in the coefficient of the third power
+
+    def weighted(self, weights: Numbers) -> "Curves":
+        """Their sum, as one curve."""
+        return self._replace(
+            cubics=(weights @ self.cubics)[:, None], jumps=(weights @ self.jumps)[None]
+        )
 
     def at(self, latent: Numbers) -> Numbers:
-        """(curve, ...). Beyond the grid, each goes on in a straight line."""
+        """(curve, ...)."""
         xp, intervals = latent.__array_namespace__(), self.cubics.shape[-1]
         inside = xp.clip(latent, self.first, self.first + intervals * self.step)
-        interval = xp.clip(xp.floor((inside - self.first) / self.step), 0, intervals - 1)
-        if intervals == 1:  # a polynomial needs no looking up
-            interval = np.zeros((1,) * latent.ndim)
+        interval = np.zeros((1,) * latent.ndim, int)
+        if intervals > 1:
+            interval = xp.clip((inside - self.first) / self.step, 0, intervals - 1).astype(int)
         along = inside - self.first - interval * self.step
-        a, b, c, d = xp.asarray(self.cubics)[:, :, interval.astype(int)]
-        value = ((a * along + b) * along + c) * along + d
-        return value + ((3 * a * along + 2 * b) * along + c) * (latent - inside)
+        a, b, c, d = xp.asarray(self.cubics)[:, :, interval]
+        value, slope = (
+            ((a * along + b) * along + c) * along + d,
+            (3 * a * along + 2 * b) * along + c,
+        )
+        for knot, jump in zip(self.knots, self.jumps.T, strict=True):
+            beyond, jump = xp.maximum(along - knot, 0), jump.reshape(-1, *[1] * latent.ndim)
+            value, slope = value + jump * beyond**3, slope + 3 * jump * beyond**2
+        return value + slope * (latent - inside)
 
 
 class Rows(NamedTuple):
@@ -135,6 +149,15 @@ class Rows(NamedTuple):
         return self._replace(
             columns=self.columns + by_row * self.categories.change, categories=None
         )
+
+    def without(self, dropped: Numbers) -> "Rows":
+        """With these rows unused, and saying nothing of how often a category is misread."""
+        rows = self._replace(used=self.used & ~dropped)
+        if self.categories is None:
+            return rows
+        xp = dropped.__array_namespace__()
+        reading, truth = (xp.where(dropped, xp.nan, each) for each in self.categories[:2])
+        return rows._replace(categories=self.categories._replace(reading=reading, truth=truth))
 
     def at_best_guess(self, validated: bool = True) -> "Rows":
         """With the misclassified covariate as read, unless it is `validated`, or else 0."""

@@ -6,14 +6,13 @@ its readings times a one-dimensional integral of its outcome's, summed over the 
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.scipy.special import logsumexp
 
 from mismeasure.engine.batching import batch_size, take
 from mismeasure.laws import Numbers
@@ -149,8 +148,8 @@ def predictor_at(
     eta = along.mean + slope * structure.measurements[0].true_value(latent)
     if rows.curves is None:
         return eta
-    curves = tuple(each.curve for each in structure.coefficients)
-    return eta + combine(values[COEFFICIENTS], curves, rows.curves.at(latent))
+    own = np.array([k for k, each in enumerate(structure.coefficients) if each.curve is not None])
+    return eta + rows.curves.weighted(values[COEFFICIENTS][own]).at(latent)[0]
 
 
 def log_integrand(
@@ -193,27 +192,20 @@ def of_component(
     if structure.is_straight and (found := family.marginal(*arguments, along.sd, rule, rows.share)):
         factor = None if found.factor is None else jnp.where(rows.used, found.factor, 1)
         return Likelihood(log_weight + rows.used * found.log, factor)
+    if not structure.limited and not rule.newton_steps:
+        nodes, weights = (each[:, None] for each in quadrature.nodes_and_weights(rule.order))
+        eta = predictor_at(structure, values, rows, along, nodes)
+        if (density := family.density(values, rows.response, eta)) is not None:
+            return Likelihood(log_weight, jnp.where(rows.used, jnp.sum(weights * density, 0), 1))
     _, terms = weighted_nodes(structure, rule, outcome, values, rows, along)
-    return Likelihood(log_weight + logsumexp(terms, axis=0))
+    top, factor = Likelihood(terms).total()
+    return Likelihood(log_weight + top, factor)
 
 
 def by_unit(
     structure: Structure, rule: Rule, values: Values, rows: Rows, outcome: bool = True
-) -> Likelihood:
-    """The likelihood of each independent unit, which is a row."""
-    each = functools.partial(of_component, structure, rule, values, outcome)
-    logs, factors = over_components(structure, values, rows, each)
-    if len(logs) == 1:
-        return take(Likelihood(logs, factors), 0)
-    top = jax.lax.stop_gradient(functools.reduce(jnp.maximum, logs))
-    return Likelihood(top, sum(jnp.exp(logs - top) * (1 if factors is None else factors)))  # type: ignore[arg-type]
-
-
-def log_likelihood(
-    structure: Structure, rule: Rule, values: Values, rows: Rows, outcome: bool = True
 ) -> Array:
-    """The sum over units. Factors share one log among four."""
-    logs, factors = by_unit(structure, rule, values, rows, outcome)
-    if factors is None:
-        return logs.sum()
-    return logs.sum() + jnp.log(math.prod(jnp.split(factors, math.gcd(len(factors), 4)))).sum()
+    """The log-likelihood of each independent unit, which is a row."""
+    each = functools.partial(of_component, structure, rule, values, outcome)
+    found = over_components(structure, values, rows, each)
+    return (take(found, 0) if len(found.log) == 1 else found.total()).logged()

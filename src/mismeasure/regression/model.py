@@ -12,7 +12,7 @@ from mismeasure.engine.base import Model, Status
 from mismeasure.engine.batching import map_within_memory
 from mismeasure.posterior.parameters import Values
 from mismeasure.regression import likelihood, quadrature
-from mismeasure.regression.dataset import mean_over
+from mismeasure.regression.dataset import Rows, mean_over
 from mismeasure.regression.likelihood import Component
 from mismeasure.regression.parts import COEFFICIENTS
 from mismeasure.regression.preparation import Prepared
@@ -38,8 +38,9 @@ class Regression(Model):
         """Ever finer quadrature rules, from the coarsest that is worth trying."""
         if self.structure.has_curves:  # the integrand may have several peaks
             return quadrature.FIXED_RULES[1:]
-        straight = self.structure.is_straight
-        return self.structure.outcome.rules if straight else quadrature.CENTRED_RULES[1:]
+        if self.structure.limited:
+            return quadrature.CENTRED_RULES
+        return self.structure.outcome.rules(self.structure.is_straight)
 
     @property
     def rule(self) -> Rule:
@@ -55,14 +56,22 @@ class Regression(Model):
             each.distribution is not None for each in data.priors.densities
         )
 
+    def _by_rows(self, data: Prepared) -> list[tuple["Regression", Rows]]:
+        """Each set of rows, with the model that it needs."""
+        if data.below is None:
+            return [(self, data.rows)]
+        plain = dataclasses.replace(self, structure=self.structure.without_limit())
+        return [(plain, data.rows), (self, data.below)]
+
     def work(self, data: Prepared) -> int:
-        rows = data.rows.used.shape[-1]
         if data.rows.share is not None:
             return 2 * math.prod(data.rows.columns.shape[-2:])
+        return sum(rows.used.shape[-1] * own.work_for_a_row for own, rows in self._by_rows(data))
+
+    @property
+    def work_for_a_row(self) -> int:
         nodes = len(quadrature.nodes_and_weights(self.rule.order)[0])
-        return rows * max(
-            2, self.structure.components * (nodes if self.structure.needs_quadrature else 1)
-        )
+        return max(2, self.structure.components * (nodes if self.structure.needs_quadrature else 1))
 
     def start(self, data: Prepared) -> Array:
         return jnp.zeros(sum(len(data.priors.limits[slot].free) for slot in self.structure.sampled))
@@ -85,11 +94,13 @@ class Regression(Model):
         return total + log_jacobian if self.with_priors else total
 
     def log_likelihood(self, values: Values, data: Prepared) -> Array:
-        total = likelihood.log_likelihood(
-            self.structure, self.rule, values, data.rows, self.with_outcome
-        )
         pairs = zip(self.structure.measurements, data.evidence, strict=True)
-        return sum((part.log_evidence(values, evidence) for part, evidence in pairs), total)
+        terms = [part.log_evidence(values, evidence) for part, evidence in pairs]
+        for own, rows in self._by_rows(data):
+            terms.append(
+                likelihood.by_unit(own.structure, own.rule, values, rows, self.with_outcome).sum()
+            )
+        return sum(terms, jnp.zeros(()))
 
     def log_prior(self, values: Values, data: Prepared) -> Array:
         per_location = self.structure.outcome.per_location(values)

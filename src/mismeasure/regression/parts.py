@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mismeasure import laws
 from mismeasure.laws import Numbers
 from mismeasure.posterior.parameters import Parameters, Slot
 from mismeasure.regression.dataset import Dataset
@@ -100,5 +101,5 @@ class Gaussian(NamedTuple):
 
 def log_normal(residual: Array, variance: Array, share: Array | None = None) -> Array:
     """A compressed row counts `share` times in the normalising constant."""
-    normaliser = jnp.log(2 * np.pi * variance)
+    normaliser = laws.log(2 * np.pi * variance)
     return -0.5 * (normaliser * (1 if share is None else share) + residual**2 * (1 / variance))

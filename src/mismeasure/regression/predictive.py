@@ -36,7 +36,7 @@ def _by_outcome(structure: Structure, rule: Rule, values: Values, rows: Rows) ->
         )
         if structure.binary and structure.binary.error.on_outcome and rows.categories:
             own = own._replace(categories=rows.categories._replace(level=level))
-        return likelihood.by_unit(structure, rule, values, own).logged()
+        return likelihood.by_unit(structure, rule, values, own)
 
     return jax.vmap(given)(jnp.arange(2.0))
 
@@ -55,8 +55,7 @@ def pointwise(rule: Rule, structure: Structure, values: Values, rows: Rows, key:
         zero, one = jax.nn.log_softmax(_by_outcome(structure, rule, values, rows), axis=0)
         return jnp.where(rows.response.lower == 1, one, zero)
     joint, readings = (
-        likelihood.by_unit(structure, rule, values, rows, outcome).logged()
-        for outcome in (True, False)
+        likelihood.by_unit(structure, rule, values, rows, outcome) for outcome in (True, False)
     )
     return joint - readings + structure.outcome.log_constant(rows.response)
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -24,6 +25,7 @@ class Prepared(NamedTuple):
     evidence: tuple[Evidence, ...]
     priors: Priors
     coordinates: Coordinates
+    below: Rows | None = None  # those with a non-detect, if they are taken apart from the rest
 
 
 class FirstGuess(NamedTuple):
@@ -61,7 +63,30 @@ def unit_values(structure: Structure) -> Values:
     return {slot: jnp.ones(len(structure.slots[slot].names)) for slot in structure.outcome_slots}
 
 
-def prepare(structure: Structure, dataset: Dataset) -> Prepared:
+def room_for_non_detects(structure: Structure, batch: Dataset) -> int:
+    """How many rows to take apart for their slower integral, or 0 if that would not pay."""
+    if not structure.limited:
+        return 0
+    below = batch.rows.readings[structure.limited.term].non_detects.any(axis=1)
+    step = below.shape[1] // 16
+    room = (int(below.sum(axis=1).max()) // step + 1) * step
+    return room if room <= 10 * step else 0
+
+
+def _take_apart(rows: Rows, term: int, room: int) -> tuple[Rows, Rows]:
+    below = rows.readings[term].non_detects.any(axis=0)
+    [index], real = jnp.nonzero(below, size=room), jnp.arange(room) < below.sum()
+    own = jax.tree.map(
+        lambda x: x[..., index] if x.shape[-1] > 1 else x, rows._replace(curves=None)
+    )
+    readings = list(own.readings)
+    readings[term] = readings[term]._replace(non_detects=readings[term].non_detects * real)
+    own = own._replace(readings=tuple(readings), curves=rows.curves)
+    return rows.without(below), own.without(~real)
+
+
+def prepare(structure: Structure, room: int, dataset: Dataset) -> Prepared:
+    """`room` is from `room_for_non_detects`."""
     (rows, *_), evidence, starts, proxies, attenuations = first_guess(structure, dataset)
     outcome, terms = structure.outcome, [each.term for each in structure.coefficients]
     offset = jnp.zeros_like(rows.used, float) if rows.offset is None else rows.offset
@@ -81,8 +106,12 @@ def prepare(structure: Structure, dataset: Dataset) -> Prepared:
     )
     starts |= outcome.starts(guess, residual_sd)
     origins = {slot: start._replace(prior=None) for slot, start in starts.items()}
+    rows, below = dataset.rows if dataset.pattern is None else compress(rows, dataset.pattern), None
+    if structure.limited and room:
+        rows, below = _take_apart(rows, structure.limited.term, room)
     return Prepared(
-        rows=dataset.rows if dataset.pattern is None else compress(rows, dataset.pattern),
+        rows=rows,
+        below=below,
         evidence=evidence,
         priors=dataset.priors.with_defaults(starts),
         coordinates=Coordinates(origins, attenuations, projection[:, :-1], projection[:, -1]),

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,10 @@ import numpy as np
 from jax import Array
 from scipy.special import roots_hermitenorm
 
-LogIntegrand = Callable[[Array, Any], Array]
+from mismeasure import laws
+from mismeasure.laws import Numbers
+
+Arguments = TypeVar("Arguments")
 
 
 class Rule(NamedTuple):
@@ -22,7 +25,9 @@ class Rule(NamedTuple):
 
 # Each is checked against the next, so the last is never fitted with.
 FIXED_RULES = (Rule(5), Rule(13), Rule(41), Rule(161), Rule(641), Rule(2561))
-CENTRED_RULES = (Rule(5), Rule(9, 4), Rule(31, 10), Rule(121, 30), Rule(481, 60))
+CENTRED_RULES = (Rule(5, 2), Rule(11, 5), Rule(31, 10), Rule(121, 30), Rule(481, 60))
+POISSON_RULES = (Rule(3, 1), Rule(7, 3), *CENTRED_RULES[2:])
+GENTLE_RULES = (Rule(5), Rule(9, 4), *CENTRED_RULES[2:])  # where rows seldom peak far from 0
 
 
 @functools.cache
@@ -34,7 +39,7 @@ def nodes_and_weights(order: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def weighted_nodes(
-    log_integrand: LogIntegrand, arguments: Any, rule: Rule, rows: int
+    log_integrand: Callable[[Array, Arguments], Array], arguments: Arguments, rule: Rule, rows: int
 ) -> tuple[Array, Array]:
     """Nodes ε, and the log of each one's term in E exp(log_integrand(ε, arguments)).
 
@@ -47,12 +52,12 @@ def weighted_nodes(
         constant = jax.lax.stop_gradient(arguments)
         peak, width = find_peak(lambda at: log_integrand(at, constant), rule.newton_steps, rows)
         points = peak + width * nodes
-        log_weights += jnp.log(width) + (nodes**2 - points**2) / 2
+        log_weights += laws.log(width) + (nodes**2 - points**2) / 2
     return points, log_weights + log_integrand(points, arguments)
 
 
 def find_peak(log_integrand: Callable[[Array], Array], steps: int, rows: int) -> tuple[Array, ...]:
-    def derivative(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
+    def derivative(function: Callable[[Array], Numbers]) -> Callable[[Array], Numbers]:
         return lambda at: jax.jvp(function, (at,), (jnp.ones_like(at),))
 
     def step(count: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -66,26 +71,51 @@ def find_peak(log_integrand: Callable[[Array], Array], steps: int, rows: int) ->
 
 
 def logistic_normal(mean: Array, spread: Array, order: int) -> tuple[Array, Array]:
-    """E logistic(mean + spread·ε) as exp(excess)·factor, with one exp a row at any odd order.
-
-    The factor is above exp(−152), so a product of four cannot underflow.
-    """
-    nodes, weights = nodes_and_weights(order)
+    """E logistic(mean + spread·ε) as exp(excess)·factor, with one exp a row at any odd order."""
     # Far enough down the curve is exponential, so the excess comes off the log exactly.
     excess = jnp.minimum(mean + 150, 0)
     odds_against = jnp.exp(excess - mean)
 
-    def pair(node: Any, weight: Any) -> Array:
+    def pair(node: Numbers, weight: Numbers) -> Array:
         """The terms at ±node, over their common denominator."""
         growth = jnp.exp(jnp.minimum(node * jnp.abs(spread), 80))
         both = growth + 1 / growth
         return weight * (2 + odds_against * both) / (1 + odds_against * (both + odds_against))
 
+    return excess, _sum_of_pairs(order, 1 / (1 + odds_against), pair)
+
+
+def poisson_normal(count: Numbers, rate: Array, spread: Array, rule: Rule) -> tuple[Array, Array]:
+    """E exp(count·δ − rate·exp(δ)) for δ = spread·ε, as exp(log)·factor, with no logs taken."""
+    y, usual, s = jax.lax.stop_gradient((count, rate, spread))
+
+    def step(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        at, there = carry
+        move = (s * (y - there) - at) / (1 + s**2 * there)
+        at += move / jnp.maximum(1, s * move / 2)  # upwards, Newton's step overshoots
+        return at, usual * jnp.exp(s * at)
+
+    start, short = (jnp.zeros_like(usual * s), usual + 0 * s), rule.newton_steps <= 3
+    peak, there = jax.lax.fori_loop(0, rule.newton_steps, step, start, unroll=short)
+    width, there = jax.lax.rsqrt(1 + s**2 * there), rate * jnp.exp(spread * peak)
+
+    def pair(node: Numbers, weight: Numbers) -> Array:
+        growth, tilt = (
+            jnp.exp(jnp.clip(spread * width * node, -80, 80)),
+            (count * spread - peak) * width * node,
+        )
+        both = there + (1 - width**2) * node**2 / 2
+        sides = both + tilt - there * growth, both - tilt - there / growth
+        return weight * sum(jnp.exp(jnp.minimum(each, 100)) for each in sides)
+
+    return count * spread * peak - there - peak**2 / 2, width * _sum_of_pairs(rule.order, 1, pair)
+
+
+def _sum_of_pairs(order: int, centre: Numbers, pair: Callable[[Numbers, Numbers], Array]) -> Array:
+    """A rule of odd order, from the integrand at 0 and the weighted terms at each ±node."""
+    nodes, weights = nodes_and_weights(order)
     middle = len(nodes) // 2
-    centre, outer = (
-        weights[middle] / (1 + odds_against),
-        (nodes[middle + 1 :], weights[middle + 1 :]),
-    )
+    outer = nodes[middle + 1 :], weights[middle + 1 :]
     if middle < 8:  # written out, the sum fuses into a single pass over the rows
-        return excess, sum(map(pair, *outer), centre)
-    return excess, centre + pair(*(each[:, None] for each in outer)).sum(axis=0)
+        return sum(map(pair, *outer), weights[middle] * centre)
+    return weights[middle] * centre + pair(*(each[:, None] for each in outer)).sum(axis=0)

@@ -84,6 +84,11 @@ class Structure:
         columns = tuple(Coefficient(k) for k in range(len(self.coefficients)))
         return Structure(self.outcome, columns, self.levels)
 
+    def without_limit(self) -> "Structure":
+        """The model of the rows that have no non-detect."""
+        parts = tuple(dataclasses.replace(each, has_limit=False) for each in self.measurements)
+        return dataclasses.replace(self, measurements=parts)
+
     def own_slope(self, term: int) -> int | None:
         """The coefficient that is this term's whole effect, if there is one."""
         own = [k for k, each in enumerate(self.coefficients) if each.term == term]
@@ -111,7 +116,7 @@ class Structure:
 
     @property
     def needs_quadrature(self) -> bool:
-        return bool(self.measurements) and not (self.outcome.is_linear and self.is_straight)
+        return bool(self.measurements) and not (self.outcome.has_closed_form and self.is_straight)
 
     @property
     def components(self) -> int:

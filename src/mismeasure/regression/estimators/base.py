@@ -15,6 +15,7 @@ from mismeasure.posterior.parameters import Slot, Support
 from mismeasure.posterior.priors import Priors
 from mismeasure.regression.dataset import Dataset
 from mismeasure.regression.estimators import wald
+from mismeasure.regression.preparation import Prepared, prepare, room_for_non_detects
 from mismeasure.regression.structure import Structure
 
 Result = TypeVar("Result")
@@ -86,6 +87,9 @@ class Estimator:
         """Map a function that reads each data set's rows, `repeats` times over, across a batch."""
         work = math.prod(batch.rows.columns.shape[1:]) + 4 * batch.rows.used.shape[1]
         return over_datasets(function, *static, work=work * repeats, alone=self.run.alone)
+
+    def prepared(self, structure: Structure, batch: Dataset) -> Prepared:
+        return self.over(batch, prepare, structure, room_for_non_detects(structure, batch))(batch)
 
     def from_points(self, point: wald.Point, structure: Structure, batch: Dataset) -> Estimate:
         summary = wald.summarise(

@@ -13,7 +13,6 @@ from mismeasure.regression import gibbs
 from mismeasure.regression.dataset import Dataset
 from mismeasure.regression.estimators.base import Estimate, Estimator
 from mismeasure.regression.model import Regression
-from mismeasure.regression.preparation import prepare
 from mismeasure.regression.structure import Structure
 
 # Each is tried on the data sets that the one before it failed.
@@ -42,6 +41,6 @@ class Bayes(Estimator):
 
     def estimate(self, structure: Structure, batch: Dataset, keys: np.ndarray) -> Estimate:
         model = (gibbs.LatentRegression if self.sampler == "gibbs" else Regression)(structure)
-        data = self.over(batch, prepare, structure)(batch)
+        data = self.prepared(structure, batch)
         found = driver.sample(model, data, keys, SAMPLERS[self.sampler], self.run)
         return Estimate(found.summary, found.status, data.priors, found.fineness, found)

@@ -34,7 +34,7 @@ def _without_outcome(structure: Structure, dataset: Dataset) -> Dataset:
 
 def _calibrate(structure: Structure, dataset: Dataset) -> wald.Point:
     model = Regression(structure, with_priors=False, with_outcome=False, fineness=1)
-    data = prepare(structure, _without_outcome(structure, dataset))
+    data = prepare(structure, 0, _without_outcome(structure, dataset))
     first = wald.Point(jnp.zeros(0), jnp.zeros((0, 0)), jnp.asarray(Status.OK))
     if len(model.start(data)):  # with Berkson error of known size there is nothing to estimate
         first = maximise(model, data)

@@ -12,7 +12,7 @@ from mismeasure.regression.dataset import Dataset
 from mismeasure.regression.estimators import wald
 from mismeasure.regression.estimators.base import Estimate, Estimator
 from mismeasure.regression.model import Regression
-from mismeasure.regression.preparation import Prepared, prepare
+from mismeasure.regression.preparation import Prepared
 from mismeasure.regression.structure import Structure
 
 
@@ -30,7 +30,7 @@ class MaximumLikelihood(Estimator):
     uses_likelihood = True
 
     def estimate(self, structure: Structure, batch: Dataset, keys: np.ndarray) -> Estimate:
-        data = self.over(batch, prepare, structure)(batch)
+        data = self.prepared(structure, batch)
 
         def attempt(model: Regression, _: int, index: np.ndarray) -> wald.Point:
             repeats = structure.components * (

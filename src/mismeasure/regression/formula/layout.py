@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from formulaic.formula import SimpleFormula
 from formulaic.parser.types import Term
+from scipy import ndimage
 from scipy.interpolate import CubicSpline
 
 from mismeasure.errors import InputError
@@ -28,7 +29,7 @@ from mismeasure.regression.parts import Design, Labels
 from mismeasure.regression.structure import BinaryTerm, Coefficient, Structure
 from mismeasure.tables.numeric import NumericTable
 
-_CURVE_POINTS = 513
+_CURVE_POINTS, _MOST_KNOTS = 513, 12
 
 
 class Layout:
@@ -203,11 +204,32 @@ class Layout:
                     f"error allows, {grid[0]:.3g} to {grid[-1]:.3g}. Transform the readings "
                     "instead, as in me(log(w)), or use error='multiplicative'."
                 )
-        whole = CubicSpline(grid[::128], table.T[::128]).c.transpose(0, 2, 1)[..., :1]
-        polynomial = Curves(grid[0], grid[-1] - grid[0], whole)
-        if np.all(1e-9 * np.ptp(table, axis=1) > np.abs(polynomial.at(grid) - table).T):
-            return polynomial
-        return Curves(grid[0], grid[1] - grid[0], CubicSpline(grid, table.T).c.transpose(0, 2, 1))
+        return _as_spline(grid, table) or Curves(
+            grid[0],
+            grid[1] - grid[0],
+            CubicSpline(grid, table.T).c.transpose(0, 2, 1),
+            grid[:0],
+            table[:, :0],
+        )
+
+
+def _as_spline(grid: np.ndarray, table: np.ndarray) -> Curves | None:
+    """The tabulated curves as cubic splines, if they are and have few knots.
+
+    Fourth differences vanish but for a bump at each knot, whose centre of mass is the knot.
+    """
+    size, span = np.ptp(table, axis=1, keepdims=True), grid[-1] - grid[0]
+    bumps, along = np.abs(np.diff(table / size, 4)).sum(axis=0), (grid - grid[0]) / span
+    runs, count = ndimage.label(bumps > 1e-12)
+    if count > _MOST_KNOTS:
+        return None
+    knots = (np.ravel(ndimage.center_of_mass(bumps, runs, range(1, count + 1))) + 2) * along[1]
+    basis = np.hstack([np.vander(along, 4), np.maximum(along[:, None] - knots, 0) ** 3])
+    weights = np.linalg.lstsq(basis, table.T)[0]
+    if np.any(1e-7 * size < np.abs(basis @ weights - table.T).T):
+        return None
+    cubic = weights[:4] / span ** np.arange(3, -1, -1)[:, None]
+    return Curves(grid[0], span, cubic[..., None], span * knots, weights[4:].T / span**3)
 
 
 _EXTENDED = ", extrapolation='extend'"

@@ -78,11 +78,7 @@ def silence_padding(batch: Dataset, real: Numbers, uniform: Sequence[bool]) -> D
         if alike:
             each = each._replace(seen=each.seen[:, :1], noise=each.noise[:, :1])
         readings.append(each)
-    rows = rows._replace(used=rows.used & real, readings=tuple(readings))
-    if rows.categories is not None:
-        xp = real.__array_namespace__()
-        reading, truth = (xp.where(real, each, np.nan) for each in rows.categories[:2])
-        rows = rows._replace(categories=rows.categories._replace(reading=reading, truth=truth))
+    rows = rows._replace(readings=tuple(readings)).without(~real)
     replicates = [
         each._replace(detected=each.detected & real[:, None]) for each in batch.replicates
     ]

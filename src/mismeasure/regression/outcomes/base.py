@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import ClassVar, NamedTuple, Protocol, Self
 
+import functools
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mismeasure import laws
 from mismeasure.errors import InputError
 from mismeasure.formulas.responses import LeftSide
 from mismeasure.laws import Numbers, Response
@@ -21,13 +24,22 @@ Expectation = Callable[[Callable[[Array], Array]], Array]  # of a function of η
 
 
 class Likelihood(NamedTuple):
-    """Each row's, as exp(log)·factor. Logs are slow, and factors can share one."""
+    """Each row's, as exp(log)·factor. Logs are slow, so a sum of several takes only one."""
 
     log: Array
     factor: Array | None = None
 
     def logged(self) -> Array:
-        return self.log if self.factor is None else self.log + jnp.log(self.factor)
+        return self.log if self.factor is None else self.log + laws.log(self.factor)
+
+    def total(self) -> "Likelihood":
+        """The sum along the first axis."""
+        factor = 1 if self.factor is None else self.factor
+        if len(self.log) <= 3:  # written out, so few terms fuse into one pass over the rows
+            top = jax.lax.stop_gradient(functools.reduce(jnp.maximum, self.log))
+            return Likelihood(top, functools.reduce(jnp.add, jnp.exp(self.log - top) * factor))
+        top = jax.lax.stop_gradient(self.log.max(axis=0))
+        return Likelihood(top, (jnp.exp(self.log - top) * factor).sum(axis=0))
 
 
 class Times(Protocol):
@@ -45,7 +57,6 @@ class Outcome(Part, Protocol):
     name: ClassVar[str]
     is_binary: ClassVar[bool] = False
     is_positive: ClassVar[bool] = False  # then a `Response` holds its log
-    rules: ClassVar[tuple[Rule, ...]] = quadrature.CENTRED_RULES[1:]  # for a straight η
 
     def read(self, left: LeftSide, table: Table) -> Response:
         """With NaN in `lower` where a row has no outcome."""
@@ -80,6 +91,14 @@ class Outcome(Part, Protocol):
         """The part of the log-density, in the response's own units, that no parameter changes."""
         return 0.0
 
+    def rules(self, straight: bool) -> tuple[Rule, ...]:
+        """Ever finer quadrature rules, if η is `straight` along the normal variable and if not."""
+        return quadrature.GENTLE_RULES if straight else quadrature.CENTRED_RULES
+
+    def density(self, values: Values, response: Response, eta: Array) -> Array | None:
+        """exp(`log_density`), kept above exp(−150), if that floor does no harm."""
+        return None
+
     def marginal(
         self, values: Values, response: Response, mean: Array, sd: Array, rule: Rule, share: Numbers
     ) -> Likelihood | None:
@@ -97,6 +116,11 @@ class Outcome(Part, Protocol):
     @property
     def is_linear(self) -> bool:
         """Whether the response is η plus Gaussian noise, seen exactly. Its one slot is the SD."""
+        return False
+
+    @property
+    def has_closed_form(self) -> bool:
+        """Whether `marginal` is exact."""
         return False
 
     @property

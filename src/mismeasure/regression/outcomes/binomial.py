@@ -22,13 +22,18 @@ from mismeasure.tables.table import Table
 class Binomial(Outcome):
     name = "binomial"
     is_binary = True
-    rules = quadrature.FIXED_RULES  # its log is never steeper than linear
 
     def read(self, left: LeftSide, table: Table) -> Response:
         return Response(left.parts["value"].flags(table, "a binomial outcome"))
 
     def log_density(self, values: Values, response: Response, eta: Array) -> Array:
         return log_logistic((2 * response.lower - 1) * eta)
+
+    def density(self, values: Values, response: Response, eta: Array) -> Array:
+        return 1 / (1 + jnp.exp(jnp.minimum((1 - 2 * response.lower) * eta, 150)))
+
+    def rules(self, straight: bool) -> tuple[Rule, ...]:
+        return quadrature.FIXED_RULES  # its log is never steeper than linear
 
     def marginal(
         self, values: Values, response: Response, mean: Array, sd: Array, rule: Rule, share: Numbers

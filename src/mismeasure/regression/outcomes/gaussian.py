@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import jax.numpy as jnp
 from jax import Array
 
 from mismeasure import laws
@@ -14,21 +15,35 @@ from mismeasure.regression.parts import Check, Inspection, log_normal
 from mismeasure.regression.quadrature import Rule
 
 
-class Gaussian(LocationScale):
-    name = "gaussian"
-    alternatives = "family='lognormal' or 'logistic'"
+class _Normal(LocationScale):
     law = laws.NORMAL
 
     @property
-    def is_linear(self) -> bool:
-        return not any(self.censoring) and not self.truncated
+    def has_closed_form(self) -> bool:
+        return not self.truncated  # the chance of entering divides inside the integral
 
     def marginal(
         self, values: Values, response: Response, mean: Array, sd: Array, rule: Rule, share: Numbers
     ) -> Likelihood | None:
-        if not self.is_linear:
+        variance = self.sigma(values) ** 2 + sd**2
+        if self.truncated:
             return None
-        return Likelihood(log_normal(response.lower - mean, self.sigma(values) ** 2 + sd**2, share))
+        if not any(self.censoring):
+            return Likelihood(log_normal(response.lower - mean, variance, share))
+        return Likelihood(
+            laws.censored_log_likelihood(
+                self.law, self.censoring, response, mean, jnp.sqrt(variance)
+            )
+        )
+
+
+class Gaussian(_Normal):
+    name = "gaussian"
+    alternatives = "family='lognormal' or 'logistic'"
+
+    @property
+    def is_linear(self) -> bool:
+        return not any(self.censoring) and not self.truncated
 
     def checks(self, seen: Inspection) -> Iterator[Check]:
         yield from super().checks(seen)
@@ -44,8 +59,7 @@ class Gaussian(LocationScale):
             )
 
 
-class LogNormal(LocationScale):
+class LogNormal(_Normal):
     name = "lognormal"
     alternatives = "family='weibull' or 'loglogistic'"
-    law = laws.NORMAL
     is_positive = True

@@ -22,7 +22,6 @@ from mismeasure.posterior.parameters import (
     Starts,
     Values,
 )
-from mismeasure.regression import quadrature
 from mismeasure.regression.assumptions.base import Assumption
 from mismeasure.regression.assumptions.outcome import Curves
 from mismeasure.regression.dataset import mean_over
@@ -40,7 +39,6 @@ class LocationScale(Outcome, Times):
 
     law: ClassVar[Law]
     alternatives: ClassVar[str]  # the families to try where its curves miss
-    rules = quadrature.CENTRED_RULES
 
     censoring: Censoring = Censoring()  # noqa: RUF009  (it is immutable)
     truncated: bool = False

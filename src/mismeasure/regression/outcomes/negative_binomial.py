@@ -16,19 +16,17 @@ from mismeasure.posterior.parameters import (
     Starts,
     Values,
 )
-from mismeasure.regression import quadrature
 from mismeasure.regression.assumptions.base import Assumption
 from mismeasure.regression.assumptions.outcome import Zeros
 from mismeasure.regression.least_squares import Guess
-from mismeasure.regression.outcomes.poisson import Poisson
+from mismeasure.regression.outcomes.poisson import Counts
 from mismeasure.regression.parts import Labels
 
 THETA = Slot("theta")
 
 
-class NegativeBinomial(Poisson):
+class NegativeBinomial(Counts):
     name = "negative_binomial"
-    rules = quadrature.CENTRED_RULES
 
     def parameters(self, labels: Labels) -> dict[Slot, Parameters]:
         return {THETA: Parameters(["theta"], POSITIVE)}
@@ -51,7 +49,3 @@ class NegativeBinomial(Poisson):
 
     def assumptions(self) -> list[Assumption]:
         return [Zeros()]
-
-    @property
-    def needs_sandwich(self) -> bool:
-        return False  # theta takes up the extra variance

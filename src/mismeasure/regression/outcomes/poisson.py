@@ -9,18 +9,20 @@ from jax import Array
 from jax.scipy.special import gammaln
 
 from mismeasure.formulas.responses import LeftSide
-from mismeasure.laws import Response
+from mismeasure.laws import Numbers, Response
 from mismeasure.posterior.parameters import Values
+from mismeasure.regression import quadrature
 from mismeasure.regression.assumptions.base import Assumption
 from mismeasure.regression.assumptions.outcome import Dispersion, Zeros
 from mismeasure.regression.least_squares import Guess
-from mismeasure.regression.outcomes.base import Expectation, Outcome
+from mismeasure.regression.outcomes.base import Expectation, Likelihood, Outcome
+from mismeasure.regression.quadrature import Rule
 from mismeasure.tables.table import Table
 
 
 @dataclasses.dataclass(frozen=True)
-class Poisson(Outcome):
-    name = "poisson"
+class Counts(Outcome):
+    """A Poisson count given its mean, on the log of which η acts."""
 
     def read(self, left: LeftSide, table: Table) -> Response:
         counts = left.parts["value"].numbers(table)
@@ -29,9 +31,6 @@ class Poisson(Outcome):
             lambda row: f"{left.text} is {counts[row]:g}. A {self.name} outcome must be a count.",
         )
         return Response(counts)
-
-    def log_density(self, values: Values, response: Response, eta: Array) -> Array:
-        return response.lower * eta - jnp.exp(eta)
 
     def log_constant(self, response: Response) -> Array:
         return -gammaln(response.lower + 1)
@@ -47,15 +46,31 @@ class Poisson(Outcome):
     def predict(self, values: Values, expect: Expectation) -> Array:
         return expect(jnp.exp)
 
+    def ratio(self, left: LeftSide) -> str:
+        return "rate ratio"
+
+    def one_sided(self, response: Response) -> dict[str, np.ndarray]:
+        return {"no events": response.lower == 0}
+
+
+class Poisson(Counts):
+    name = "poisson"
+
+    def log_density(self, values: Values, response: Response, eta: Array) -> Array:
+        return response.lower * eta - jnp.exp(eta)
+
+    def rules(self, straight: bool) -> tuple[Rule, ...]:
+        return quadrature.POISSON_RULES if straight else super().rules(straight)
+
+    def marginal(
+        self, values: Values, response: Response, mean: Array, sd: Array, rule: Rule, share: Numbers
+    ) -> Likelihood | None:
+        log, factor = quadrature.poisson_normal(response.lower, jnp.exp(mean), sd, rule)
+        return Likelihood(response.lower * mean + log, factor)
+
     @property
     def needs_sandwich(self) -> bool:
         return True
 
     def assumptions(self) -> list[Assumption]:
         return [Dispersion(), Zeros()]
-
-    def ratio(self, left: LeftSide) -> str:
-        return "rate ratio"
-
-    def one_sided(self, response: Response) -> dict[str, np.ndarray]:
-        return {"no events": response.lower == 0}

@@ -9,6 +9,7 @@ from numpyro import distributions
 
 from mismeasure import laws
 from mismeasure.formulas.responses import LeftSide
+from mismeasure.laws import Numbers, Response
 from mismeasure.posterior.parameters import (
     POSITIVE,
     DefaultPrior,
@@ -18,9 +19,12 @@ from mismeasure.posterior.parameters import (
     Starts,
     Values,
 )
+from mismeasure.regression import quadrature
 from mismeasure.regression.least_squares import Guess
+from mismeasure.regression.outcomes.base import Likelihood
 from mismeasure.regression.outcomes.location_scale import LocationScale
 from mismeasure.regression.parts import Labels
+from mismeasure.regression.quadrature import Rule
 
 SHAPE = Slot("shape")
 
@@ -51,6 +55,27 @@ class Weibull(LocationScale):
 
     def per_location(self, values: Values) -> Array | float:
         return -(self.shape or values[SHAPE][0]) if self.on_hazard else 1.0
+
+    def rules(self, straight: bool) -> tuple[Rule, ...]:
+        as_counts = straight and not self.censoring.left
+        return quadrature.POISSON_RULES if as_counts else super().rules(straight)
+
+    def marginal(
+        self, values: Values, response: Response, mean: Array, sd: Array, rule: Rule, share: Numbers
+    ) -> Likelihood | None:
+        """An event is a count of 1, and a censored time one of 0, at the cumulative hazard."""
+        if self.censoring.left:
+            return None
+        shape, event = 1 / self.sigma(values), 1.0 * response.is_exact
+        z = (response.lower - self.location(values, mean)) * shape
+        rate = jnp.exp(z)
+        if response.entry is not None:
+            late = response.entry > -jnp.inf
+            rate *= 1 - late * jnp.exp(jnp.where(late, response.entry - response.lower, 0) * shape)
+        log, factor = quadrature.poisson_normal(
+            event, rate, self.location(values, sd) * shape, rule
+        )
+        return Likelihood(event * (z + jnp.log(shape)) + log, factor)
 
     def log_hazard(self, z: Array) -> Array:
         return z  # which a difference of logs would lose far in the tail
