@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
 import mismeasure as mm
-from mismeasure.laws import Response, log_ndtr
+from mismeasure.laws import Response, log, log_logistic, log_ndtr
 from mismeasure.regression.outcomes import FAMILIES
 from mismeasure.regression.parts import Labels
 
@@ -101,6 +101,16 @@ def test_the_normal_log_cdf_and_its_slope_match_scipy(dtype, rtol):
     )
     assert np.isfinite(jax.vmap(jax.grad(jax.grad(log_ndtr)))(z)).all()
     assert log_ndtr(np.array([-np.inf, np.inf])).tolist() == [-np.inf, 0]
+
+
+def test_the_series_for_logs_match_numpy_and_scipy():
+    x = np.concatenate([np.geomspace(1e-307, 1e308, 9999), 1 + np.linspace(-1e-6, 1e-6, 11)])
+    np.testing.assert_allclose(log(x), np.log(x), rtol=1e-15)
+    np.testing.assert_equal(
+        np.asarray(log(np.array([0, np.inf, -1, np.nan]))), [-np.inf, np.inf, np.nan, np.nan]
+    )
+    z = np.linspace(-700, 700, 14001)
+    np.testing.assert_allclose(log_logistic(z), special.log_expit(z), rtol=1e-12)
 
 
 @each_family

@@ -11,8 +11,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-import platformdirs
-
 from mismeasure.errors import InputError
 from mismeasure.studies import BUILT_IN, load_study
 
@@ -48,11 +46,7 @@ def _write(stream: TextIO, text: object, end: str = "\n") -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     chosen = vars(_parser().parse_args(arguments))
     command = chosen.pop("command")
-    # The cache is a global setting, so the command turns it on and the library leaves it alone.
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("mismeasure"))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     with warnings.catch_warnings(action="default", category=UserWarning):
-        warnings.filterwarnings("ignore", "Error (writing|reading) persistent compilation cache")
         warnings.showwarning = lambda message, *_, **__: _write(sys.stderr, f"warning: {message}")
         try:
             return int(command(**chosen))
@@ -68,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mismeasure",
         description="Inference from imperfect measurements.",
-        epilog="Exit status: 0 done, 2 bad input, 3 a single fit that did not converge.",
+        epilog="Exit status: 0 done, 2 bad input, 3 a single fit that is flagged.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -81,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
 
     fit = command(_fit, "fit", "Fit a regression to a file.")
     fit.add_argument("formula", help="such as 'y ~ me(w1, w2) + age'")
-    fit.add_argument("data", metavar="file", help="CSV, TSV, Excel, Parquet, Stata or SAS")
+    fit.add_argument("data", metavar="file", help="CSV, TSV, Excel, Parquet, Stata, SAS, SPSS, ...")
     fit.add_argument("--family", help="gaussian, binomial, poisson, weibull, lognormal, ...")
     fit.add_argument("--method", help="bayes (default), ml, naive, calibration or simex")
     fit.add_argument("--effects", help="time (default) or hazard")
@@ -92,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument(
         "--as-written", action="store_true", help="only report the tests of the model's assumptions"
     )
-    _add_fitting_arguments(fit, "auto (default), nuts, gibbs, rwm or independence")
+    _add_fitting_arguments(fit, "auto (default), independence, hmc, nuts, gibbs or rwm")
 
     kinetics = command(_kinetics, "kinetics", "Fit trajectories with a detection limit to a file.")
     kinetics.add_argument("data", metavar="file", help="a row for each test")

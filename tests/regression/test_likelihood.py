@@ -30,8 +30,18 @@ def test_the_logistic_normal_integral(mean, spread):
     assert ours[0] == pytest.approx(exact, abs=1e-5)
 
 
+@given(st.integers(0, 60), st.floats(-4, 4), st.floats(-2, 2))
+def test_the_poisson_normal_integral(count, mean, spread):
+    exact = integrate(
+        stats.norm.logpdf(GRID) + count * spread * GRID - np.exp(mean + spread * GRID)
+    )
+    arguments = (np.array([each], float) for each in (count, np.exp(mean), spread))
+    log, factor = quadrature.poisson_normal(*arguments, quadrature.POISSON_RULES[3])
+    assert (log + np.log(factor))[0] == pytest.approx(exact, abs=1e-5)
+
+
 @pytest.mark.parametrize("reliability", [0.9, 0.5, 0.1])
-@pytest.mark.parametrize("family", ["binomial", "poisson", "weibull"])
+@pytest.mark.parametrize("family", ["binomial", "poisson", "weibull", "lognormal"])
 def test_the_rule_that_the_audit_accepts_matches_brute_force(family, reliability):
     """For slopes of up to 5 per SD of the true value."""
     rng = np.random.default_rng(2)
@@ -52,11 +62,15 @@ def test_the_rule_that_the_audit_accepts_matches_brute_force(family, reliability
                 np.exp(eta) * rng.exponential(size=96),
                 lambda y, eta: stats.gumbel_l.logpdf(np.log(y), eta),
             ),
+            "lognormal": (
+                np.exp(eta + rng.normal(size=96)),
+                lambda y, eta: stats.norm.logpdf(np.log(y), eta),
+            ),
         }[family]
         problem = encode(f"y ~ me(w, sd={tau})", {"y": 1.0 * y, "w": w}, family=family)
         data, model = prepared(problem), Regression(problem.layout.structure)
         constant = -special.gammaln(y + 1.0).sum() if family == "poisson" else 0
-        shape = [1.0] * (family == "weibull")
+        shape = [1.0] * (family in ("weibull", "lognormal"))
         probes = np.array([[-1, slope * factor, *shape, 0, 1] for factor in (0.7, 1, 1.2)])
         while jax.jit(Regression.audit, static_argnums=0)(model, probes, data) != Status.OK:
             model = model.refined()

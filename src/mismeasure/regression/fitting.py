@@ -47,7 +47,7 @@ def fit(
         family: By default weibull for a censored outcome, binomial for a binary one, and
             otherwise gaussian.
         method: bayes, ml, naive, calibration or simex.
-        sampler: auto, nuts, gibbs, rwm or independence.
+        sampler: auto, independence, hmc, nuts, gibbs or rwm.
         priors: By parameter or group: a NumPyro distribution, its text, "flat", or a number that
             fixes the parameter. The rest get weak priors that follow the data's scale.
         effects: "time" for log time ratios, or "hazard" for log hazard ratios.

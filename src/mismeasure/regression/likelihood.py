@@ -192,11 +192,6 @@ def of_component(
     if structure.is_straight and (found := family.marginal(*arguments, along.sd, rule, rows.share)):
         factor = None if found.factor is None else jnp.where(rows.used, found.factor, 1)
         return Likelihood(log_weight + rows.used * found.log, factor)
-    if not structure.limited and not rule.newton_steps:
-        nodes, weights = (each[:, None] for each in quadrature.nodes_and_weights(rule.order))
-        eta = predictor_at(structure, values, rows, along, nodes)
-        if (density := family.density(values, rows.response, eta)) is not None:
-            return Likelihood(log_weight, jnp.where(rows.used, jnp.sum(weights * density, 0), 1))
     _, terms = weighted_nodes(structure, rule, outcome, values, rows, along)
     top, factor = Likelihood(terms).total()
     return Likelihood(log_weight + top, factor)

@@ -53,7 +53,8 @@ def weighted_nodes(
         peak, width = find_peak(lambda at: log_integrand(at, constant), rule.newton_steps, rows)
         points = peak + width * nodes
         log_weights += laws.log(width) + (nodes**2 - points**2) / 2
-    return points, log_weights + log_integrand(points, arguments)
+    # Node by node, each is a vectorised pass over the rows. Fused into their sum, they are not.
+    return points, log_weights + jax.lax.map(lambda at: log_integrand(at, arguments), points)
 
 
 def find_peak(log_integrand: Callable[[Array], Array], steps: int, rows: int) -> tuple[Array, ...]:

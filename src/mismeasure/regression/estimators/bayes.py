@@ -36,7 +36,7 @@ class Bayes(Estimator):
         if self.sampler == "gibbs" and (
             what := gibbs.obstacle(structure, whole.priors, compressed)
         ):
-            return f"sampler='gibbs' cannot serve {what}. Use auto, nuts, rwm or independence."
+            return f"sampler='gibbs' cannot serve {what}. Use auto, nuts or any other."
         return None
 
     def estimate(self, structure: Structure, batch: Dataset, keys: np.ndarray) -> Estimate:

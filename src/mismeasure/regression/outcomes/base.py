@@ -1,9 +1,9 @@
 """What a regression asks of its outcome's family."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import ClassVar, NamedTuple, Protocol, Self
 
-import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -94,10 +94,6 @@ class Outcome(Part, Protocol):
     def rules(self, straight: bool) -> tuple[Rule, ...]:
         """Ever finer quadrature rules, if η is `straight` along the normal variable and if not."""
         return quadrature.GENTLE_RULES if straight else quadrature.CENTRED_RULES
-
-    def density(self, values: Values, response: Response, eta: Array) -> Array | None:
-        """exp(`log_density`), kept above exp(−150), if that floor does no harm."""
-        return None
 
     def marginal(
         self, values: Values, response: Response, mean: Array, sd: Array, rule: Rule, share: Numbers

@@ -29,9 +29,6 @@ class Binomial(Outcome):
     def log_density(self, values: Values, response: Response, eta: Array) -> Array:
         return log_logistic((2 * response.lower - 1) * eta)
 
-    def density(self, values: Values, response: Response, eta: Array) -> Array:
-        return 1 / (1 + jnp.exp(jnp.minimum((1 - 2 * response.lower) * eta, 150)))
-
     def rules(self, straight: bool) -> tuple[Rule, ...]:
         return quadrature.FIXED_RULES  # its log is never steeper than linear
 
