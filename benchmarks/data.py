@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
+from jax.scipy.special import logit
 
 import mismeasure as mm
 from mismeasure.engine.batching import to_host
 
-SEED = 20270103
+SEED = 20270104
 
 
 def simulate(key: Array, rows: int, error_sd: Any = 0.5, validated: Any = 0.2) -> dict[str, Array]:
@@ -21,13 +22,20 @@ def simulate(key: Array, rows: int, error_sd: Any = 0.5, validated: Any = 0.2) -
     case, lasting, size, flip = jax.random.uniform(keys[1], (4, rows))
     truth = 0.75 * z + 0.4375**0.5 * exposure
     eta = 0.5 * truth + 0.25 * z
-    time, sd = jnp.exp(eta) * (-jnp.log(lasting)) ** (1 / 1.5), error_sd * (0.8 + 0.4 * size)
+    sd, wait = error_sd * (0.8 + 0.4 * size), -jnp.log(lasting)
+    times = {
+        "weibull": jnp.exp(eta) * wait ** (1 / 1.5),
+        "exponential": jnp.exp(eta) * wait,
+        "rayleigh": jnp.exp(eta) * wait**0.5,
+        "lognormal": jnp.exp(eta + 0.7 * residual),
+        "loglogistic": jnp.exp(eta + 0.4 * logit(lasting)),
+        "logistic": eta + 0.4 * logit(lasting),
+    }
     return {
         "y": eta + residual,
         "case": case < jax.nn.sigmoid(eta),
         "count": jax.random.poisson(keys[2], jnp.exp(eta)),
-        "time": jnp.minimum(time, 2),
-        "event": time < 2,
+        **{family: jnp.minimum(time, 2) for family, time in times.items()},
         "w": truth + error_sd * first,
         "w2": truth + error_sd * second,
         "ws": truth + sd * first,

@@ -101,7 +101,7 @@ FEATURES: dict[str, dict[str, Any]] = {
     "binomial": {"formula": "case ~ me(w, w2) + z"},
     "poisson": {"formula": "count ~ me(w, w2) + z", "family": "poisson"},
     **{
-        family: {"formula": "Surv(time, event) ~ me(w, w2) + z", "family": family}
+        family: {"formula": f"Surv({family}, {family} < 2) ~ me(w, w2) + z", "family": family}
         for family in ("weibull", "exponential", "rayleigh", "lognormal", "loglogistic", "logistic")
     },
     "sd by row": {"formula": "y ~ me(ws, sd=s) + z"},
