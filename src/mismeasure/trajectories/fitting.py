@@ -16,7 +16,7 @@ from mismeasure.engine.markov import CAUTIOUS_COLD_NUTS, COLD_NUTS
 from mismeasure.errors import InputError, warn_of
 from mismeasure.formulas.terms import parse_covariates
 from mismeasure.posterior import settings
-from mismeasure.posterior.analysis import Analysis, Estimates, Replicates
+from mismeasure.posterior.analysis import Analysis, Estimates, Replicates, group_column
 from mismeasure.posterior.prior_text import as_mapping
 from mismeasure.posterior.tables import warn_of_failures
 from mismeasure.tables.table import Table, replicates_table
@@ -245,10 +245,8 @@ def kinetics_many(data: object, *, by: str, seed: int = 0, **arguments: Any) -> 
     be fitted, or does not converge, has the cause as its status and leaves the others untouched.
     """
     analysis = KineticsAnalysis.of(**arguments, alone=False)
-    if not isinstance(by, str) or by in ("parameter", "status", "widened", *STATISTICS):
-        raise InputError(f"by={by!r} must name a column, and not one that the result also has.")
     seed = settings.checked_seed(seed)
-    table = Table(data, analysis.columns, by)
+    table = Table(data, analysis.columns, group_column(by))
     encoded = analysis.encode(table)
     warn_of(analysis.notes(encoded))
     outcome, _ = analysis.solve(encoded, seed)

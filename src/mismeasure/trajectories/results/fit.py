@@ -165,8 +165,9 @@ class KineticsFit(Fit):
         }
         return pd.DataFrame(columns, encoded.table.index[series.rows]).iloc[np.argsort(series.rows)]
 
-    def _design(self, table: Table) -> np.ndarray:
+    def _design(self, rows: object, columns: list[str]) -> np.ndarray:
         """New rows' covariates as (column, row), without the intercept."""
+        table = Table(rows, columns, learnt=self._encoded.table.learnt)
         encoder = self._encoded.encoder
         if encoder is None:
             return np.zeros((0, len(table)))
@@ -193,7 +194,7 @@ class KineticsFit(Fit):
             )
         design = np.zeros((0, 1))
         if usual:
-            design = self._design(Table(pd.DataFrame([usual | dict(profile)]), list(usual)))
+            design = self._design(pd.DataFrame([usual | dict(profile)]), list(usual))
         found = medians(self._population, self._encoded.spec.columns, design)
         return {trait: each[0] for trait, each in found.items()}
 
@@ -285,7 +286,7 @@ class KineticsFit(Fit):
             subject = self._find(table) if options.subject else np.zeros(len(table), int)
             time = times.values - self._series.origins[subject]
         else:
-            design = self._design(Table(new_data, [options.time, *encoded.covariates]))
+            design = self._design(new_data, [options.time, *encoded.covariates])
 
         def heights(rows: np.ndarray) -> np.ndarray:
             if own:
