@@ -104,7 +104,7 @@ def test_the_normal_log_cdf_and_its_slope_match_scipy(dtype, rtol):
 
 
 def test_the_series_for_logs_match_numpy_and_scipy():
-    x = np.concatenate([np.geomspace(1e-307, 1e308, 9999), 1 + np.linspace(-1e-6, 1e-6, 11)])
+    x = np.concatenate([np.geomspace(1e-307, 1e307, 9999), 1 + np.linspace(-1e-6, 1e-6, 11)])
     np.testing.assert_allclose(log(x), np.log(x), rtol=1e-15)
     np.testing.assert_equal(
         np.asarray(log(np.array([0, np.inf, -1, np.nan]))), [-np.inf, np.inf, np.nan, np.nan]

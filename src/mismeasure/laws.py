@@ -38,8 +38,9 @@ def log(x: Array) -> Array:
     if jnp.result_type(x) != jnp.float64:
         return jnp.log(x)
     bits = jax.lax.bitcast_convert_type(x, jnp.int64)
-    power = (bits - np.sqrt(0.5).view(np.int64)) >> 52
-    mantissa = jax.lax.bitcast_convert_type(bits - (power << 52), jnp.float64)
+    power = jnp.minimum((bits - np.sqrt(0.5).view(np.int64)) >> 52, 1022)
+    # A product keeps its slope, which a Hessian through a loop takes in place of the rule below.
+    mantissa = x * jax.lax.bitcast_convert_type((1023 - power) << 52, jnp.float64)
     ratio = (mantissa - 1) / (mantissa + 1)
     series = ratio * _polynomial([2 / (2 * k + 1) for k in range(10)], ratio**2)
     value = jnp.where(x < jnp.inf, power.astype(jnp.int32) * math.log(2) + series, x)

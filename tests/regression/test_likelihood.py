@@ -32,9 +32,9 @@ def test_the_logistic_normal_integral(mean, spread):
 
 @given(st.integers(0, 60), st.floats(-4, 4), st.floats(-2, 2))
 def test_the_poisson_normal_integral(count, mean, spread):
-    exact = integrate(
-        stats.norm.logpdf(GRID) + count * spread * GRID - np.exp(mean + spread * GRID)
-    )
+    wide = 3 * GRID  # a large count pulls the peak far out
+    terms = stats.norm.logpdf(wide) + count * spread * wide - np.exp(mean + spread * wide)
+    exact = integrate(terms) + np.log(3)
     arguments = (np.array([each], float) for each in (count, np.exp(mean), spread))
     log, factor = quadrature.poisson_normal(*arguments, quadrature.POISSON_RULES[3])
     assert (log + np.log(factor))[0] == pytest.approx(exact, abs=1e-5)
@@ -89,6 +89,24 @@ def test_the_rule_that_the_audit_accepts_matches_brute_force(family, reliability
         # A spread of 0.1 between the posterior's extremes moves its mean by 0.015 SD at most.
         assert np.ptp(errors) < 0.12
         assert np.abs(errors).max() < 0.3
+
+
+@pytest.mark.parametrize(
+    ("formula", "family"),
+    [
+        ("I(round(exp(y))) ~ me(w, w2)", "negative_binomial"),
+        ("I(round(exp(y))) ~ me(w, w2)", "poisson"),
+        ("Surv(exp(y), case) ~ me(w, w2, lod=-1.0)", "loglogistic"),
+        ("Surv(exp(y), case) ~ me(exp(w), exp(w2), error='multiplicative')", "lognormal"),
+    ],
+)
+def test_the_hessian_through_the_nodes_is_the_gradients_slope(formula, family):
+    problem = encode(formula, linear_data(n=60), family=family)
+    data, model = prepared(problem), Regression(problem.layout.structure, fineness=1)
+    gradient = jax.jit(jax.grad(lambda position: model.log_density(position, data)))
+    at, along = np.random.default_rng(0).normal(0, 0.1, (2, len(model.start(data))))
+    differences = (gradient(at + 1e-4 * along) - gradient(at - 1e-4 * along)) / 2e-4
+    np.testing.assert_allclose(jax.jvp(gradient, (at,), (along,))[1], differences, atol=0.01)
 
 
 def test_compressed_rows_give_the_multivariate_normal_likelihood():
