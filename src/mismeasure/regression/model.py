@@ -21,7 +21,7 @@ from mismeasure.regression.structure import Structure
 
 # The most that quadrature error may change the log-likelihood between extreme draws. Those are
 # about 7 SDs apart, so a posterior mean is then off by about 0.015 SD at most.
-QUADRATURE_TOLERANCE = 0.1
+QUADRATURE_TOLERANCE = 0.05  # half of what is allowed, since the finer rule has an error too
 # When the unseen part of η has this SD, it drowns the logistic noise: the likelihood is level.
 RUNAWAY_SPREAD = 12.0
 
