@@ -96,7 +96,7 @@ def test_dotted_names_work_in_every_term():
     formula = "Censored({y}, right={y} > 3) ~ me({w2}, {w}) + exp({z}) + C({dose}) + offset({s})"
     names = {"y": "y.1", "w": "sbp.1", "w2": "sbp.10", "z": "age.in.y", "dose": "dose..mg."}
     names["s"] = "int.rate"
-    arguments = {"family": "gaussian", "method": "naive"}
+    arguments = {"family": "gaussian", "method": "naive", "as_written": True}
     dotted = mm.fit(formula.format(**names), data.rename(columns=names), **arguments).summary()
     plain = mm.fit(formula.format(**{name: name for name in names}), data, **arguments).summary()
     assert "sbp.10" in dotted.index

@@ -31,7 +31,7 @@ DATA["end"] = DATA["start"] + pd.to_timedelta(DATA["days"], "D")
 
 
 def fit(formula, data=DATA):
-    return mm.fit(formula, data, method="naive")
+    return mm.fit(formula, data, method="naive", as_written=True)  # the days are of no family
 
 
 def assert_same(first, second):
