@@ -26,7 +26,7 @@ class Fit:
         widened: What was relaxed because the data refute it; empty if nothing was.
         draws: Each parameter's posterior draws, as chain × draw. Empty unless the fit is Bayesian.
         sampler: The sampler that made them.
-        divergences: How many of NUTS's transitions diverged.
+        divergences: How many transitions of HMC or NUTS diverged.
         notes: What was left out of the data, or rests on a prior.
     """
 
@@ -118,7 +118,8 @@ class Fit:
 
     def _sections(self) -> Sequence[tuple[str, pd.DataFrame]]:
         """Titled tables of text."""
-        shown = self._summary.drop(columns=["median", "mcse", "ess_tail"], errors="ignore")
+        hidden = ["mcse", "ess_tail"] + ["median"] * bool(self._summary["estimate"].notna().all())
+        shown = self._summary.drop(columns=hidden, errors="ignore")
         return [("", for_reading(shown))]
 
     def __repr__(self) -> str:

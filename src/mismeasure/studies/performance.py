@@ -25,7 +25,7 @@ COLUMNS = ["analysis", "parameter", "measure", "value", "mcse", "n_used", *COUNT
 
 def _mean(values: pd.Series) -> tuple[float, float]:
     values = values.astype(float)
-    return values.mean(), values.sem()
+    return values.mean(skipna=False), values.sem(skipna=False)  # a posterior may have no mean
 
 
 def _share(hits: pd.Series) -> tuple[float, float]:
@@ -37,7 +37,8 @@ def _measures(fits: pd.DataFrame, has_median: bool) -> Iterator[tuple[str, float
     truth, lower, upper = fits["truth"], fits["lower"], fits["upper"]
     error = fits["estimate"] - truth
     yield "bias", *_mean(error)
-    yield "empirical_se", error.std(), error.std() / math.sqrt(2 * max(len(fits) - 1, 1))
+    spread = error.std(skipna=False)
+    yield "empirical_se", spread, spread / math.sqrt(2 * max(len(fits) - 1, 1))
     variance, variance_error = _mean(fits["sd"] ** 2)
     with np.errstate(invalid="ignore", divide="ignore"):
         model_se = np.sqrt(variance), variance_error / (2 * np.sqrt(variance))

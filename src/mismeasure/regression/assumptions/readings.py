@@ -161,13 +161,18 @@ class OneMean(Assumption):
 
 class Unbiased(Assumption):
     claim = "the readings of {term} are unbiased, whatever the true value and the covariates"
-    remedy = "Put the readings on the reference's scale, as in me(log(w), reference=log(x))."
+    remedy = (
+        "Put the readings on the reference's scale, as in me(log(w), reference=log(x)). "
+        "Or write error='calibrated', which needs about 15 validation rows."
+    )
     wider: ClassVar = {"error": "calibrated"}
     least_size = 0.03
 
     def test(self, seen: "Examination") -> Test:
         errors = seen.errors(self.term)
-        return errors.test_mean("bias", errors.replicates.paired)
+        test = errors.test_mean("bias", errors.replicates.paired)
+        # With fewer rows the wider posterior is a ridge, on which samplers are slow or fail.
+        return test._replace(widens=errors.replicates.paired.sum() >= 15)
 
 
 class MeanIgnoresOutcome(Assumption):
