@@ -64,7 +64,7 @@ class TimeSummaries:
     def _observed(self) -> list[np.ndarray]:
         """Lower, upper and entry for the rows used, in the response's own units."""
         rows = self._encoded.whole.rows
-        lower, upper, entry = rows.response
+        lower, upper, entry = rows.response.lower, rows.response.upper, rows.response.entry
         parts = (
             lower,
             lower if upper is None else upper,

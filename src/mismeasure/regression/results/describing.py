@@ -40,7 +40,7 @@ def describe_rows(encoded: Encoded) -> list[str]:
             f"{term.name}: {term.part().name} error{known}{_listed(counts, used, '; rows')}."
         )
     if (binary := formula.binary) and rows.categories:
-        reading, truth, *_ = rows.categories
+        reading, truth = rows.categories.reading, rows.categories.truth
         counts = {"validated": ~np.isnan(truth), "with no reading": np.isnan(reading)}
         lines.append(f"{binary.name}: misclassified{_listed(counts, used, '; rows')}.")
     return lines
