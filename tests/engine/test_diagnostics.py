@@ -41,3 +41,17 @@ def test_pareto_k_recovers_a_known_shape(shape):
     estimates = diagnostics.pareto_k(np.log(weights))
     # Its prior pulls by 10 / (190 + 10) of the way to 0.5.
     assert estimates.mean() == pytest.approx(0.95 * shape + 0.025, abs=4 * stats.sem(estimates))
+
+
+@pytest.mark.parametrize("level", [0.5, 0.9, 0.99, 1 - 1e-16])
+def test_a_level_moves_the_interval_and_nothing_else(level):
+    rng = np.random.default_rng(0)
+    draws = np.stack([rng.normal(size=(4, 500)), rng.standard_cauchy((4, 500))])
+    usual, found = (
+        diagnostics.summarise(draws, 0.95, True),
+        diagnostics.summarise(draws, level, True),
+    )
+    ends = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=(1, 2))
+    np.testing.assert_allclose(found[:, 2:4], ends.T)
+    np.testing.assert_array_equal(np.delete(found, [2, 3], 1), np.delete(usual, [2, 3], 1))
+    assert np.isnan(found[:, 0]).tolist() == [False, True]

@@ -31,10 +31,15 @@ class Assessment(NamedTuple):
 
 
 def assess(
-    blocks: Sequence[Block], rows: np.ndarray, length: int | None, extremes: bool, tails: bool
+    blocks: Sequence[Block],
+    rows: np.ndarray,
+    length: int | None,
+    level: float,
+    extremes: bool,
+    tails: bool,
 ) -> Assessment:
     """Of the data sets in `rows`, with their chains cut to `length` if that is given."""
-    return _examine(_assess, (length, extremes, tails), blocks, rows)
+    return _examine(_assess, (length, level, extremes, tails), blocks, rows)
 
 
 def rough_efficiency(blocks: Sequence[Block], rows: np.ndarray) -> np.ndarray:
@@ -79,14 +84,13 @@ def _rough_efficiency(whole: Block) -> Any:
     return diagnostics.rough_efficiency(whole.draws)
 
 
-def _assess(length: int | None, extremes: bool, tails: bool, whole: Block) -> Assessment:
+def _assess(
+    length: int | None, level: float, extremes: bool, tails: bool, whole: Block
+) -> Assessment:
     draws, divergent, log_weights, _ = take(whole, (..., slice(length)))
     xp = draws.__array_namespace__()
-    summary = diagnostics.summarise(draws)
-    if tails:
-        summary = diagnostics.without_moments(summary, diagnostics.lacks_mean(draws, summary))
     return Assessment(
-        summary,
+        diagnostics.summarise(draws, level, tails),
         divergent.sum(axis=(1, 2)),  # type: ignore[arg-type]
         xp.zeros(len(draws), bool) if log_weights is None else _misses_a_tail(log_weights),
         _extremes(draws) if extremes else None,

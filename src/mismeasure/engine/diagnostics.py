@@ -19,8 +19,11 @@ STATISTICS = ("estimate", "sd", "lower", "upper", "median", "mcse", "ess_bulk", 
 FEW_LAGS = 16
 
 
-def summarise(draws: Any) -> Any:
-    """`STATISTICS` on a last axis that replaces the draws' last two, chain and draw."""
+def summarise(draws: Any, level: float = 0.95, may_lack_means: bool = False) -> Any:
+    """`STATISTICS` on a last axis that replaces the draws' last two, chain and draw.
+
+    `lower` and `upper` hold `level` of the draws between them. Nothing else depends on it.
+    """
     xp = draws.__array_namespace__()
     half = draws.shape[-1] // 2
     if draws.shape[-1] % 2:
@@ -35,7 +38,8 @@ def summarise(draws: Any) -> Any:
     sd = xp.sqrt(xp.vecdot(centred, centred) / (pooled.shape[-1] - 1))
     # A draw is the centre for ranks, since a wild tail can drag the mean far from all the rest.
     order, scores = _rank_normalise(pooled - pooled[:, :1])
-    lower, low, median, high, upper = _quantiles(pooled, order, (0.025, 0.05, 0.5, 0.95, 0.975))
+    lower, upper = _quantiles(pooled, order, ((1 - level) / 2, (1 + level) / 2))
+    low, median, high = _quantiles(pooled, order, (0.05, 0.5, 0.95))
     _, folded = _rank_normalise(xp.abs(pooled - median[:, None]))
     series = scores, centred * (1 / sd[:, None]), pooled <= low[:, None], pooled >= high[:, None]
     bulk, of_mean, *tails = _ess(xp.concatenate([split(each) for each in series])).reshape(4, -1)
@@ -43,6 +47,9 @@ def summarise(draws: Any) -> Any:
     mcse, tail = sd / xp.sqrt(of_mean), xp.minimum(*tails)
     statistics = mean, sd, lower, upper, median, mcse, bulk, tail, rhat
     summary = xp.where(xp.isfinite(mean)[:, None], xp.stack(statistics, -1), xp.nan)
+    if may_lack_means:
+        first, last = _quantiles(pooled, order, (0.025, 0.975))
+        summary = without_moments(summary, _lacks_mean(pooled, median, sd > (last - first) / 2))
     return summary.reshape(*draws.shape[:-2], -1)
 
 
@@ -52,17 +59,15 @@ def without_moments(summary: Any, which: Any) -> Any:
     return summary.__array_namespace__().where(which[..., None] & is_moment, np.nan, summary)
 
 
-def lacks_mean(draws: Any, summary: Any) -> Any:
+def _lacks_mean(pooled: Any, median: Any, is_wild: Any) -> Any:
     """Whether the tail looks like x^(−1/k) with k near 1 or more, by Hill's estimate of k.
 
     A lognormal's k falls further out, so it is taken in the furthest tenth and thirtieth. A spike
     with a slab has no tail at all, so a few draws must also hold most of the sum of squares.
     """
-    xp, (_, sd, lower, upper, median) = draws.__array_namespace__(), summary.T[:5].mT
-    is_wild = sd > (upper - lower) / 2
+    xp = pooled.__array_namespace__()
     if xp is np and not is_wild.any():
         return is_wild
-    pooled = draws.reshape(*draws.shape[:2], -1)
     far, size = xp.sort(xp.abs(pooled - median[..., None]), axis=-1), pooled.shape[-1]
     for count in (1 + size // 10, 1 + size // 30):
         is_wild &= xp.log(far[..., -count:] / far[..., -count - 1, None]).mean(-1) > 0.75
@@ -100,12 +105,11 @@ def pareto_k(log_weights: Any) -> Any:
 
 
 def _quantiles(values: Any, order: Any, probabilities: tuple[float, ...]) -> Any:
-    xp = values.__array_namespace__()
-    places, parts = np.divmod(np.array(probabilities) * (values.shape[-1] - 1), 1)
-    below, above = (
-        xp.take_along_axis(values, order[:, places.astype(int) + step], axis=-1) for step in (0, 1)
-    )
-    return (below + parts * (above - below)).T
+    xp, last = values.__array_namespace__(), values.shape[-1] - 1
+    exact = np.round(probabilities, 15) * last
+    places = np.minimum(exact.astype(int), last - 1)
+    below, above = (xp.take_along_axis(values, order[:, places + step], axis=-1) for step in (0, 1))
+    return (below + (exact - places) * (above - below)).T
 
 
 @functools.lru_cache(maxsize=16)

@@ -45,6 +45,7 @@ class Run:
     warmup: int | None = None
     keep_draws: bool = False
     alone: bool = False  # one data set is all there is, so nothing is padded to a batch's width
+    level: float = 0.95  # of the summaries' intervals
 
 
 class Posterior(NamedTuple):
@@ -257,7 +258,12 @@ class _Attempt:
         if not ended.any():
             return ended
         found = assessment.assess(
-            group.kept, group.rows[ended], self.run.draws, self.audits, self.model.may_lack_means
+            group.kept,
+            group.rows[ended],
+            self.run.draws,
+            self.run.level,
+            self.audits,
+            self.model.may_lack_means,
         )
         ess = np.fmin.reduce(found.summary[:, self.monitored, _ESS], axis=1)
         group.due[ended] = self._blocks_needed(blocks, ess, at_least=1.2 * blocks)

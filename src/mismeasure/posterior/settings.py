@@ -39,7 +39,19 @@ def checked_seed(seed: Any) -> int:
     return whole_number("seed", seed, 0, 2**64 - 1)
 
 
-def make_run(ess: Any, draws: Any, warmup: Any, chains: Any, *, alone: bool) -> Run:
+def checked_level(level: object) -> float:
+    share = float(level) if isinstance(level, numbers.Real) else np.nan
+    if not 0 < share < 1:
+        raise InputError(
+            f"level must be a number between 0 and 1, such as 0.95, not {level!r}."
+            + (f" For {share:g}% intervals, give {share / 100:g}." if 1 < share < 100 else "")
+        )
+    return share
+
+
+def make_run(
+    ess: Any, draws: Any, warmup: Any, chains: Any, *, alone: bool, level: object = 0.95
+) -> Run:
     """`alone` is for a single fit, which keeps its draws."""
     chains = 4 if chains is None else whole_number("chains", chains, 1, 64)
     return Run(
@@ -49,6 +61,7 @@ def make_run(ess: Any, draws: Any, warmup: Any, chains: Any, *, alone: bool) -> 
         warmup=None if warmup is None else whole_number("warmup", warmup, 0, 1_000_000),
         keep_draws=alone,
         alone=alone,
+        level=checked_level(level),
     )
 
 
