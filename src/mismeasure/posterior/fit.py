@@ -12,7 +12,7 @@ from mismeasure.engine import diagnostics
 from mismeasure.engine.base import Status
 from mismeasure.engine.driver import Posterior
 from mismeasure.errors import ConvergenceWarning, InputError
-from mismeasure.posterior.tables import for_reading
+from mismeasure.posterior.tables import for_reading, percent
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,6 +27,7 @@ class Fit:
         draws: Each parameter's posterior draws, as chain × draw. Empty unless the fit is Bayesian.
         sampler: The sampler that made them.
         divergences: How many transitions of HMC or NUTS diverged.
+        level: Of every interval and band.
         notes: What was left out of the data, or rests on a prior.
     """
 
@@ -38,7 +39,9 @@ class Fit:
         status: str,
         posterior: Posterior | None = None,
         notes: Iterable[str] = (),
+        level: float = 0.95,
     ) -> None:
+        self.level = level
         self._summary, self.status, self.notes = (
             summary.rename_axis("parameter"),
             status,
@@ -55,7 +58,7 @@ class Fit:
         return self.status == str(Status.OK)
 
     def summary(self) -> pd.DataFrame:
-        """By parameter: estimate, sd and a 95% interval; for Bayes, also the diagnostics."""
+        """By parameter: estimate, sd and an interval; for Bayes, also the diagnostics."""
         return self._summary.copy()
 
     def derive(self, function: Callable[[dict[str, np.ndarray]], Any]) -> pd.DataFrame:
@@ -75,7 +78,7 @@ class Fit:
     ) -> pd.DataFrame:
         values = evaluate(self._require_draws())
         with np.errstate(all="ignore"):
-            summary = diagnostics.summarise(np.array(list(values.values()), float))
+            summary = diagnostics.summarise(np.array(list(values.values()), float), self.level)
         return pd.DataFrame(summary, list(values), list(diagnostics.STATISTICS))
 
     def assumptions(self) -> pd.DataFrame:
@@ -122,8 +125,12 @@ class Fit:
         shown = self._summary.drop(columns=hidden, errors="ignore")
         return [("", for_reading(shown))]
 
+    def _preamble(self) -> list[str]:
+        level = f"Intervals are {percent(self.level)}."
+        return [*self._heading(), *self.notes, f"{self._verdict()} {level}"]
+
     def __repr__(self) -> str:
-        parts = ["\n".join([*self._heading(), *self.notes, self._verdict()])]
+        parts = ["\n".join(self._preamble())]
         for title, table in self._sections():
             if list(table.columns) == [""]:
                 width = max(map(len, table.index))
@@ -134,7 +141,7 @@ class Fit:
         return "\n\n".join(parts)
 
     def _repr_html_(self) -> str:
-        lines = "<br>".join(map(html.escape, [*self._heading(), *self.notes, self._verdict()]))
+        lines = "<br>".join(map(html.escape, self._preamble()))
         with pd.option_context("display.max_colwidth", None):
             tables = [
                 f"<p><b>{html.escape(t)}</b></p>{body.to_html()}" for t, body in self._sections()
@@ -148,7 +155,7 @@ class Fit:
         kinds: dict[str, Callable[..., Figure]] = {}
         if self.draws:
             kinds["trace"] = lambda: plots.traces(self.draws)
-        return kinds | {"forest": lambda: plots.forest({"": self._summary})}
+        return kinds | {"forest": lambda: plots.by_parameter({"": self._summary}, self.level)}
 
     @property
     def plot_kinds(self) -> list[str]:

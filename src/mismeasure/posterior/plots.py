@@ -7,9 +7,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from mismeasure.posterior.tables import percent
+
 MOST_PANELS = 24
+LINES = ("-", "--", "-.", ":")  # so that curves differ in grey print too
 
 
 class _Showable(Figure):
@@ -50,6 +54,14 @@ def single() -> tuple[Figure, Any]:
     return figure, axis
 
 
+def legend(axis: Axes, **options: object) -> None:
+    """Of the labelled lines, even those whose label is users' text that starts with _."""
+    lines = [line for line in axis.lines if not str(line.get_label()).startswith("_child")]
+    found = axis.legend(lines, [" "] * len(lines), frameon=False, **options)
+    for text, line in zip(found.get_texts(), lines, strict=True):
+        text.set_text(line.get_label())
+
+
 def band(axis: Any, x: Any, table: pd.DataFrame, label: object, colour: str) -> None:
     axis.fill_between(x, table["lower"], table["upper"], color=colour, alpha=0.18, linewidth=0)
     axis.plot(x, table["estimate"], color=colour, label=plain(label))
@@ -70,7 +82,7 @@ def traces(draws: Mapping[str, np.ndarray]) -> Figure:
     return figure
 
 
-def forest(summaries: Mapping[str, pd.DataFrame]) -> Figure:
+def by_parameter(summaries: Mapping[str, pd.DataFrame], level: float) -> Figure:
     """One panel for each parameter that all the summaries have, since their units differ."""
     first, *others = summaries.values()
     names = [name for name in first.index if all(name in each.index for each in others)][
@@ -87,6 +99,7 @@ def forest(summaries: Mapping[str, pd.DataFrame]) -> Figure:
             axis.axvline(0, color="0.6", linewidth=1, zorder=0)
         axis.set_yticks(range(len(summaries)), map(plain, summaries))
         axis.set(title=plain(name), ylim=(len(summaries) - 0.5, -0.5))
+    figure.supxlabel(f"estimate, with its {percent(level)} interval", fontsize="medium")
     return figure
 
 

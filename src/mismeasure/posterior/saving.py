@@ -16,7 +16,7 @@ def _as_json(fit: Fit) -> str:
     table = fit.summary().reset_index()
     rows = table.astype(object).where(table.notna(), None).to_dict("records")
     record = {"converged": fit.converged, "status": fit.status, "widened": fit.widened}
-    record |= {"notes": fit.notes, "summary": rows}
+    record |= {"level": fit.level, "notes": fit.notes, "summary": rows}
     return json.dumps(record, indent=2)
 
 

@@ -6,9 +6,10 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from mismeasure.errors import ConvergenceWarning
+from mismeasure.errors import ConvergenceWarning, InputError
 
 
 def warn_of_failures(status: Iterable[str]) -> None:
@@ -21,6 +22,21 @@ def warn_of_failures(status: Iterable[str]) -> None:
             ConvergenceWarning,
             stacklevel=3,
         )
+
+
+def some_numbers(name: str, given: object) -> np.ndarray:
+    """The points at which the argument `name` asks for a table."""
+    try:
+        values = np.ravel(np.asarray(given, float))
+    except (TypeError, ValueError):
+        values = np.array([np.nan])
+    if np.isnan(values).any() or not values.size:
+        raise InputError(f"`{name}` must be one or more numbers, not {given!r}.")
+    return values
+
+
+def percent(level: float) -> str:
+    return f"{100 * level:.6g}%"
 
 
 def rounded(value: float, uncertainty: float) -> str:

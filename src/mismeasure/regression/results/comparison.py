@@ -25,11 +25,14 @@ class Comparison(pd.DataFrame):
         }
         table = cls(pd.concat(tables, names=["method"]).reset_index())
         table.attrs["skipped"] = dict(skipped)
+        table.attrs["level"] = next(iter(fits.values())).level
         return table
 
     def plot(self) -> "Figure":  # type: ignore[override]
-        """Estimates and 95% intervals, for the parameters that every method reports."""
+        """Estimates and intervals, for the parameters that every method reports."""
         from mismeasure.posterior import plots
 
         methods = self.groupby("method", sort=False)
-        return plots.forest({str(name): own.set_index("parameter") for name, own in methods})
+        return plots.by_parameter(
+            {str(name): own.set_index("parameter") for name, own in methods}, self.attrs["level"]
+        )

@@ -12,6 +12,7 @@ from mismeasure.errors import InputError
 from mismeasure.formulas.responses import tie_across_rows
 from mismeasure.lifetimes.nonparametric import product_limit
 from mismeasure.posterior.priors import Priors
+from mismeasure.posterior.tables import percent, some_numbers
 from mismeasure.regression.dataset import Rows
 from mismeasure.regression.formula.encoded import Encoded
 from mismeasure.regression.formula.new_rows import read_new_rows
@@ -37,18 +38,19 @@ class TimeSummaries:
 
     _encoded: Encoded
     _draws: Draws
+    level: float
 
     def survival(self, profiles: object = None, times: object = None) -> pd.DataFrame:
-        """S(t), with a pointwise 95% band, for each profile and time."""
+        """S(t), with a pointwise band, for each profile and time."""
         return self._tabulate("survival", profiles, "time", self._times(times))
 
     def hazard(self, profiles: object = None, times: object = None) -> pd.DataFrame:
-        """f(t) / S(t), with a pointwise 95% band."""
+        """f(t) / S(t), with a pointwise band."""
         return self._tabulate("hazard", profiles, "time", self._times(times))
 
     def quantile(self, profiles: object = None, probabilities: object = 0.5) -> pd.DataFrame:
         """The times by which these shares have had the event: by default, the median."""
-        shares = _numbers("probabilities", probabilities)
+        shares = some_numbers("probabilities", probabilities)
         if not np.all((shares > 0) & (shares < 1)):
             raise InputError(f"`probabilities` must lie between 0 and 1, not {probabilities!r}.")
         return self._tabulate("quantile", profiles, "probability", shares)
@@ -77,7 +79,7 @@ class TimeSummaries:
             seen = np.concatenate(self._observed()[:2])
             seen = seen[np.isfinite(seen)]
             return np.linspace(min(seen.min(), 0), seen.max(), 101)[1:]
-        times = _numbers("times", times)
+        times = some_numbers("times", times)
         if self._is_positive and (times < 0).any():
             raise InputError("Times cannot be negative.")
         return times
@@ -148,20 +150,10 @@ class TimeSummaries:
             xlabel="time",
             ylabel="survival",
             ylim=(0, 1.02),
-            title="Fitted curves, and Kaplan–Meier dotted",
+            title=f"Fitted curves with {percent(self.level)} bands, and Kaplan–Meier dotted",
         )
         axis.legend(frameon=False, fontsize="small")
         return figure
-
-
-def _numbers(name: str, given: object) -> np.ndarray:
-    try:
-        values = np.ravel(np.asarray(given, float))
-    except (TypeError, ValueError):
-        values = np.array([np.nan])
-    if np.isnan(values).any() or not values.size:
-        raise InputError(f"`{name}` must be one or more numbers, not {given!r}.")
-    return values
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pandas as pd
 from jax import Array
+from scipy.special import ndtr, stdtrit
 
 from mismeasure.engine.batching import batched, keys_for, map_within_memory, padded_length, repeat
 from mismeasure.errors import InputError
@@ -27,16 +28,20 @@ class Draws:
 
     vectors: np.ndarray  # (chain, draw, parameter)
     priors: Priors
+    tail: float  # the share of the draws beyond each end of an interval
     estimate: np.ndarray | None = None  # what stands in place of the draws' mean, if anything
 
     @classmethod
-    def around(cls, point: wald.Point, scales: wald.Scales, priors: Priors) -> "Draws":
+    def around(
+        cls, point: wald.Point, scales: wald.Scales, priors: Priors, level: float
+    ) -> "Draws":
         estimate, covariance = np.asarray(point.estimate), np.asarray(point.covariance)
         sd = np.sqrt(np.diag(covariance))
         values, vectors = np.linalg.eigh(np.nan_to_num(covariance / np.outer(sd, sd)))
         normals = np.random.default_rng(0).standard_normal((NORMAL_DRAWS // 2, len(sd)))
         steps = sd * (normals @ (vectors * np.sqrt(np.maximum(values, 0))).T)
-        return cls(scales.move(estimate, np.vstack([steps, -steps]))[None], priors, estimate)
+        tail = float(ndtr(stdtrit(point.df, (1 - level) / 2)))  # as far out as the summary's t
+        return cls(scales.move(estimate, np.vstack([steps, -steps]))[None], priors, tail, estimate)
 
     def thinned(self, most: int) -> "Draws":
         step = -(-self.vectors.shape[0] * self.vectors.shape[1] // max(most, len(self.vectors)))
@@ -55,7 +60,9 @@ class Draws:
         """A row for each column of `values`, whose rows follow `flat`."""
         with np.errstate(invalid="ignore"):
             estimate = values.mean(axis=0) if self.estimate is None else values[0]
-            ends = np.quantile(values, [0.025, 0.975], axis=0, method="closest_observation")
+            ends = np.quantile(
+                values, [self.tail, 1 - self.tail], axis=0, method="closest_observation"
+            )
             columns = estimate, values.std(axis=0, ddof=1), *ends
         return pd.DataFrame(dict(zip(wald.STATISTICS, columns, strict=True)))
 

@@ -11,7 +11,7 @@ from mismeasure.engine.base import Status
 from mismeasure.errors import InputError
 from mismeasure.posterior.analysis import Estimates
 from mismeasure.posterior.fit import Fit
-from mismeasure.posterior.tables import for_reading
+from mismeasure.posterior.tables import for_reading, percent
 from mismeasure.regression import predictive
 from mismeasure.regression.estimators import wald
 from mismeasure.regression.estimators.base import Estimate, Estimator
@@ -21,6 +21,7 @@ from mismeasure.regression.results import describing
 from mismeasure.regression.results.curves import TimeSummaries
 from mismeasure.regression.results.draws import MOST_CELLS, Draws
 from mismeasure.regression.results.rowwise import RowSummaries
+from mismeasure.regression.results.simulating import PilotStudy
 from mismeasure.regression.review import Review, Verdict
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ _REMEDIES = {
 }
 
 
-class RegressionFit(Fit, TimeSummaries, RowSummaries):
+class RegressionFit(Fit, TimeSummaries, RowSummaries, PilotStudy):
     """A `Fit` that also predicts, and describes true values and censored times.
 
     Attributes:
@@ -57,7 +58,7 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
         """`refit` fits the same data by another method."""
         encoded, posterior = review.encoded, estimate.posterior
         shown = posterior and posterior._replace(draws=estimates.draws[0])
-        super().__init__(estimates.frame(0), estimates.status[0], shown, notes)
+        super().__init__(estimates.frame(0), estimates.status[0], shown, notes, estimator.run.level)
         self.widened, self._review, self._as_written = estimates.widened[0], review, as_written
         self._estimate_of = functools.partial(estimates.of, np.zeros(1, int))
         self._encoded, self._estimator, self._estimate = encoded, estimator, estimate
@@ -73,9 +74,11 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
         priors, point = self._encoded.whole.priors, self._estimate.point
         if point is None:
             assert self._estimate.posterior is not None
-            return Draws(np.moveaxis(self._estimate.posterior.draws, 0, -1), priors)
+            return Draws(
+                np.moveaxis(self._estimate.posterior.draws, 0, -1), priors, (1 - self.level) / 2
+            )
         slots = self._estimator.slots(self._encoded.structure)
-        return Draws.around(point, wald.Scales.of(priors, slots), priors)
+        return Draws.around(point, wald.Scales.of(priors, slots), priors, self.level)
 
     def _summarise(
         self, evaluate: Callable[[dict[str, np.ndarray]], dict[str, Any]]
@@ -90,7 +93,7 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
         )
 
     def predict(self, new_data: object, *, given: str | None = None) -> pd.DataFrame:
-        """Each new row's mean outcome (for times, the median), with a 95% interval for it.
+        """Each new row's mean outcome (for times, the median), with an interval for it.
 
         With `given="readings"` the rows hold readings, as the fitted data did, and the true values
         are integrated over. With `given="truth"` a column named as each `me` or `mc` term holds its
@@ -225,7 +228,11 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries):
         )
         kind = "median" if encoded.structure.outcome.is_positive else "mean"
         outcome = plots.plain(f"{kind} of {encoded.layout.formula.outcome.text}")
-        axis.set(xlabel=plots.plain(f"true {name}"), ylabel=outcome, xlim=grid[[0, -1]])
+        axis.set(
+            xlabel=plots.plain(f"true {name}"),
+            ylabel=f"{outcome} ({percent(self.level)} band)",
+            xlim=grid[[0, -1]],
+        )
         axis.legend(frameon=False)
         return figure
 

@@ -27,6 +27,7 @@ class RowSummaries:
 
     _encoded: Encoded
     _draws: Draws
+    level: float
     _fineness: int
     _summarise: Callable[..., pd.DataFrame]
     _estimator: Estimator
@@ -142,7 +143,7 @@ class RowSummaries:
         draws = min(CHECK_DRAWS, self._affordable)
         observed = self._over_rows((predictive.completed,), draws, seed)
         replicated = self._over_rows((predictive.replicated,), draws, seed + 1)
-        return _compare(observed, replicated, list(_STATISTICS))
+        return _compare(observed, replicated, list(_STATISTICS), self.level)
 
     def _exposure_residuals(self, seed: int) -> dict[str, np.ndarray]:
         layout = self._encoded.layout
@@ -161,7 +162,10 @@ class RowSummaries:
         """Whether true values look Gaussian given the covariates, read as `check_outcome` is."""
         normal, shape = np.random.default_rng(seed).standard_normal, ["skewness", "kurtosis"]
         residuals = self._exposure_residuals(seed)
-        tables = {name: _compare(own, normal(own.shape), shape) for name, own in residuals.items()}
+        tables = {
+            name: _compare(own, normal(own.shape), shape, self.level)
+            for name, own in residuals.items()
+        }
         return pd.concat(tables, names=["term"])
 
     def _plot_exposure(self) -> "Figure":
@@ -196,11 +200,13 @@ _STATISTICS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def _compare(observed: np.ndarray, replicated: np.ndarray, statistics: list[str]) -> pd.DataFrame:
+def _compare(
+    observed: np.ndarray, replicated: np.ndarray, statistics: list[str], level: float
+) -> pd.DataFrame:
     table = {}
     for name in statistics:
         own, new = _STATISTICS[name](observed), _STATISTICS[name](replicated)
-        lower, upper = np.quantile(new, [0.025, 0.975])
+        lower, upper = np.quantile(new, [(1 - level) / 2, (1 + level) / 2])
         p_value = np.mean((new > own) + 0.5 * (new == own))
         table[name] = {"observed": own.mean(), "lower": lower, "upper": upper, "p_value": p_value}
     return pd.DataFrame(table).T.rename_axis("statistic")
