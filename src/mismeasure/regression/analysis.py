@@ -15,7 +15,8 @@ from mismeasure.errors import InputError
 from mismeasure.posterior import settings
 from mismeasure.posterior.analysis import Analysis, Estimates, Replicates
 from mismeasure.posterior.prior_text import as_mapping, read_prior
-from mismeasure.regression.estimators import METHODS
+from mismeasure.regression.estimands import Estimand, Estimands
+from mismeasure.regression.estimators import METHODS, wald
 from mismeasure.regression.estimators.base import Estimate, Estimator
 from mismeasure.regression.estimators.bayes import SAMPLERS
 from mismeasure.regression.formula.encoded import Encoded, encode
@@ -36,6 +37,7 @@ class RegressionAnalysis(Analysis):
     priors: GivenPriors
     estimator: Estimator
     as_written: bool
+    estimands: Estimands
     example: Encoded | None = None  # a study's first replicates, if the rest can follow them
 
     @classmethod
@@ -51,6 +53,8 @@ class RegressionAnalysis(Analysis):
         exposure: str | None = None,
         options: object = None,
         as_written: bool = False,
+        level: float = 0.95,
+        derive: Mapping[str, Estimand] | None = None,
         ess: int = 1000,
         draws: int | None = None,
         warmup: int | None = None,
@@ -58,7 +62,7 @@ class RegressionAnalysis(Analysis):
         alone: bool = False,
     ) -> "RegressionAnalysis":
         estimator = METHODS[settings.one_of("method", method, METHODS)](
-            settings.make_run(ess, draws, warmup, chains, alone=alone),
+            settings.make_run(ess, draws, warmup, chains, alone=alone, level=level),
             settings.one_of("sampler", sampler, SAMPLERS),
         )
         return cls(
@@ -68,6 +72,7 @@ class RegressionAnalysis(Analysis):
             {key: read_prior(key, value) for key, value in as_mapping(priors).items()},
             estimator.with_options(options),
             settings.flag("as_written", as_written),
+            Estimands.of(derive, estimator.run.level),
         )
 
     @property
@@ -103,10 +108,9 @@ class RegressionAnalysis(Analysis):
     def fit_replicates(
         self, data: Replicates, replicates: range, seed: str, keep_draws: bool = False
     ) -> Estimates:
-        run = dataclasses.replace(self.estimator.run, keep_draws=keep_draws)
         own = dataclasses.replace(
             self,
-            estimator=dataclasses.replace(self.estimator, run=run),
+            estimator=self.estimator.keeping_draws(keep_draws),
             as_written=self.as_written or keep_draws,  # a check of calibration is of one model
         )
         with jax.enable_x64(True):
@@ -165,7 +169,8 @@ class RegressionAnalysis(Analysis):
         return Solved(estimates, [review for _, review in reviews], last)
 
     def _blank(self, count: int, encoded: Encoded) -> Estimates:
-        return Estimates.blank(count, self._parameters(encoded), self.estimator.statistics)
+        names = [*self._parameters(encoded), *self.estimands.functions]
+        return Estimates.blank(count, names, self.estimator.statistics)
 
     def _enter(
         self,
@@ -175,20 +180,24 @@ class RegressionAnalysis(Analysis):
         fitted: np.ndarray | None = None,
     ) -> Estimate | None:
         """Fit each review's groups, whose places it comes with, unless `fitted` as they are."""
-        due, found = [], None
+        due, found, estimator = [], None, self.estimator
+        if self.estimands.functions:
+            estimator = estimator.keeping_draws(True)
         for places, review in reviews:
             batch = review.batch._replace(groups=places[review.batch.groups])
             if fitted is not None and not review.widened:
                 batch = take(batch, ~fitted[batch.groups])
             due += [(review.encoded, batch)] * bool(len(batch.groups))
         for encoded, (groups, datasets) in _merged(due):
-            found = self.estimator.estimate(encoded.structure, datasets, keys[groups])
-            shown = encoded.structure.shown(
-                datasets.priors, self.estimator.slots(encoded.structure)
-            )
-            estimates.record(
-                groups, self._parameters(encoded), found.summary[:, shown], found.status
-            )
+            found = estimator.estimate(encoded.structure, datasets, keys[groups])
+            slots, names = estimator.slots(encoded.structure), self._parameters(encoded)
+            shown = encoded.structure.shown(datasets.priors, slots)
+            summary = found.summary[:, shown]
+            if derived := self.estimands.functions:
+                scales = wald.Scales.of(take(datasets.priors, 0), slots)
+                own = self.estimands.summarise(found, names, shown, scales)
+                names, summary = [*names, *derived], np.hstack([summary, own])
+            estimates.record(groups, names, summary, found.status)
             if self.estimator.run.keep_draws and found.posterior:
                 for group, draws in zip(groups, found.posterior.draws, strict=True):
                     estimates.draws[group] = None if draws is None else draws[shown]

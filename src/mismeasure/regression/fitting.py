@@ -33,6 +33,7 @@ def fit(
     exposure: str | None = None,
     options: Mapping[str, Any] | SimexOptions | None = None,
     as_written: bool = False,
+    level: float = 0.95,
     ess: int = 1000,
     draws: int | None = None,
     warmup: int | None = None,
@@ -55,6 +56,7 @@ def fit(
         options: SIMEX's settings.
         as_written: Fit exactly the model that is written, and only report the tests of its
             assumptions. By default a model that the data refute is widened, or flagged.
+        level: Of every interval.
         ess: Sample until every parameter has this bulk ESS, and R-hat is 1.01 at most.
         draws: Keep exactly this many draws per chain instead.
         warmup: Iterations per chain to discard first.
@@ -74,6 +76,7 @@ def fit(
         exposure=exposure,
         options=options,
         as_written=as_written,
+        level=level,
         ess=ess,
         draws=draws,
         warmup=warmup,

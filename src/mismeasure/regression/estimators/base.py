@@ -64,6 +64,9 @@ class Estimator:
             raise InputError(f"method={self.name!r} takes no options. They are for method='simex'.")
         return self
 
+    def keeping_draws(self, keep: bool) -> "Estimator":
+        return dataclasses.replace(self, run=dataclasses.replace(self.run, keep_draws=keep))
+
     def slots(self, structure: Structure) -> list[Slot]:
         """Those that it reports."""
         return list(structure.slots)
@@ -92,8 +95,7 @@ class Estimator:
         return self.over(batch, prepare, structure, room_for_non_detects(structure, batch))(batch)
 
     def from_points(self, point: wald.Point, structure: Structure, batch: Dataset) -> Estimate:
-        summary = wald.summarise(
-            point, wald.Scales.of(take(batch.priors, 0), self.slots(structure))
-        )
+        scales = wald.Scales.of(take(batch.priors, 0), self.slots(structure))
+        summary = wald.summarise(point, scales, self.run.level)
         status = np.asarray(point.status)
         return Estimate(summary, status, batch.priors, np.zeros_like(status), point=point)

@@ -152,7 +152,7 @@ def _extrapolate(
     return wald.refitted(refitter, Solution(curve[0], covariance, converged.all())), path
 
 
-def _bootstrap_ends(most: int, dataset: Dataset, key: Array) -> Array:
+def _bootstrap_ends(most: int, tails: tuple[float, ...], dataset: Dataset, key: Array) -> Array:
     """(end, term): percentile bootstrap limits for τ, from up to `most` rows that show it."""
     ends = []
     for j, (squares, df) in enumerate((each.squares, each.df) for each in dataset.replicates):
@@ -161,7 +161,7 @@ def _bootstrap_ends(most: int, dataset: Dataset, key: Array) -> Array:
         picks = jax.random.uniform(own, (BOOTSTRAP_DRAWS, most), jnp.float32)
         rows, real = showing[(picks.astype(float) * count).astype(int)], jnp.arange(most) < count
         sds = jnp.sqrt((squares[rows] * real).sum(1) / (df[rows] * real).sum(1))
-        ends.append(jnp.quantile(sds, jnp.array([0.025, 0.975])))
+        ends.append(jnp.quantile(sds, jnp.array(tails)))
     return jnp.stack(ends, axis=1)
 
 
@@ -218,18 +218,19 @@ class Simex(Estimator):
         point, path = fit(batch, keys, np.full((len(keys), terms), np.nan))
         found = self.from_points(point, structure, batch)._replace(path=path)
         summary, first = found.summary, path.means.shape[-1]
+        tails = tuple(np.round([(1 - self.run.level) / 2, (1 + self.run.level) / 2], 15).tolist())
         free = [
             each.term for each in structure.measurements if len(batch.priors.limits[each.sd].free)
         ]
         for place, j in enumerate(free, first):
             df = batch.replicates[j].df.sum(axis=1, keepdims=True)
-            summary[:, place, 2:] = summary[:, place, :1] * np.sqrt(df / chdtri(df, [0.025, 0.975]))
+            summary[:, place, 2:] = summary[:, place, :1] * np.sqrt(df / chdtri(df, tails))
         if self.options.interval != "bootstrap":
             return found
 
         most = max(int(np.sum(each.df > 0, axis=1).max()) for each in batch.replicates)
         bootstrap = self.over(
-            batch, _bootstrap_ends, 1 << max(4, (most - 1).bit_length()), repeats=100
+            batch, _bootstrap_ends, 1 << max(4, (most - 1).bit_length()), tails, repeats=100
         )
         low, high = (
             self.from_points(fit(batch, keys, end)[0], structure, batch)

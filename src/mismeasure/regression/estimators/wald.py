@@ -58,12 +58,12 @@ def refitted(refitter: Refitter, solution: Solution) -> Point:
     return Point(refitter.report(position), jacobian @ covariance @ jacobian.T, status)
 
 
-def summarise(point: Point, scales: Scales) -> np.ndarray:
+def summarise(point: Point, scales: Scales, level: float) -> np.ndarray:
     """`STATISTICS` for a batch. A failed fit has no figures."""
     estimate = np.where((point.status == Status.OK)[:, None], point.estimate, np.nan)
     with np.errstate(invalid="ignore"):
         sd = np.sqrt(np.diagonal(point.covariance, axis1=1, axis2=2)) + 0 * estimate
-    margin = stdtrit(np.asarray(point.df), 0.975)[:, None] * sd
+    margin = stdtrit(np.asarray(point.df), (1 + level) / 2)[:, None] * sd
     return np.stack(
         [estimate, sd, scales.move(estimate, -margin), scales.move(estimate, margin)], -1
     )
