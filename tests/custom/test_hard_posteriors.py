@@ -103,7 +103,8 @@ def test_a_half_cauchy_has_no_mean():
 def test_draws_alone_tell_a_ratio_from_quantities_with_a_mean(transform, least, most):
     draws = transform(*np.random.default_rng(0).normal(size=(2, 100, 1, 4, 512)))
     with np.errstate(all="ignore"):
-        assert least <= diagnostics.lacks_mean(draws, diagnostics.summarise(draws)).mean() <= most
+        means = diagnostics.summarise(draws, may_lack_means=True)[..., 0]
+    assert least <= np.isnan(means).mean() <= most
 
 
 def test_errors_on_a_curved_posterior_are_as_large_as_the_mcse_says():

@@ -38,7 +38,7 @@ _DESCRIPTIONS = {
     Status.OK: "ok",
     Status.NOT_MIXED: "not converged: ESS too low or R-hat above 1.01",
     Status.DIVERGENT: "not converged: divergent transitions",
-    Status.HEAVY_TAILS: "not converged: the proposal misses a tail of the posterior",
+    Status.HEAVY_TAILS: "not converged: the sampler misses a tail of the posterior",
     Status.INEXACT: "not converged: the finest quadrature is still too coarse",
     Status.RUNAWAY: "runaway slope: the data set no upper limit on its size",
     Status.NO_MODE: "no finite estimate: separation, or a parameter at the edge of its range",
@@ -118,6 +118,7 @@ class Sampler:
     draws_per_ess: int  # the cap: it gives up after this many kept draws per ESS asked for
     refits: int = 0  # kept blocks that it still adapts to, unless the user sets the warm-up
     thinning: int = 1
+    hasty: bool = False  # its steps suit the bulk, so it leaves a slow tail to the next sampler
     from_mode: bool = True  # else it starts at the model's start, knowing nothing of its shape
     widest: int = 16  # data sets per call on a CPU
     sequential: bool = True  # each draw waits for the last, so a narrower call ends no sooner

@@ -32,7 +32,8 @@ LEAST_ESS = 400  # for a run of fixed length to count as converged
 MOST_DIVERGENT_SHARE = 0.001
 BLOCKS_PER_CALL = 4
 WIDEST, NARROWING = 4096, 16  # an accelerator's first calls, and how much narrower its later ones
-_ESS, _RHAT = map(diagnostics.STATISTICS.index, ("ess_bulk", "rhat"))
+SLOW_TAIL = 0.85  # a mean's ESS, over the smallest bulk ESS
+_SD, _MCSE, _ESS, _RHAT = map(diagnostics.STATISTICS.index, ("sd", "mcse", "ess_bulk", "rhat"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -308,8 +309,19 @@ class _Attempt:
         summary = summary[:, self.monitored]
         mixed = (summary[..., _ESS] >= ess) & (summary[..., _RHAT] <= MOST_RHAT)
         # A correlation matrix's diagonal, for one, is constant.
-        constant = summary[..., 1] <= 1e-14 * np.abs(summary[..., 0])
+        constant = summary[..., _SD] <= 1e-14 * np.abs(summary[..., 0])
         return (mixed | constant).all(axis=1) & ~constant.all(axis=1)
+
+    def _has_slow_tail(self, summary: np.ndarray) -> np.ndarray:
+        """Whether some mean mixes more slowly than any parameter's ranks do.
+
+        Chains that linger in a tail find it too narrow for their steps, and never reach its far
+        end. That need cause no divergence, and R-hat and the bulk ESS look best when it is missed.
+        """
+        summary = summary[:, self.monitored]
+        with np.errstate(all="ignore"):
+            of_means = np.fmin.reduce((summary[..., _SD] / summary[..., _MCSE]) ** 2, axis=1)
+        return of_means < SLOW_TAIL * np.fmin.reduce(summary[..., _ESS], axis=1)
 
     def _record(
         self, result: Posterior, extremes: np.ndarray, group: _Group, found: Assessment
@@ -317,6 +329,8 @@ class _Attempt:
         places = group.places
         draws = self.run.chains * (self.run.draws or group.blocks * BLOCK_LENGTH)
         status = np.where(self._mixed(found.summary), Status.OK, Status.NOT_MIXED)
+        if self.sampler.hasty:
+            status[(status == Status.OK) & self._has_slow_tail(found.summary)] = Status.HEAVY_TAILS
         status[found.divergences > MOST_DIVERGENT_SHARE * draws] = Status.DIVERGENT
         status[found.misses_a_tail] = Status.HEAVY_TAILS
         result.status[places], result.summary[places] = status, found.summary

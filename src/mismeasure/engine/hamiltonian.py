@@ -215,8 +215,16 @@ def _regrouped(point: Point, visited: Point, windows: Array) -> Point:
 
 # One data set at a time on a CPU, because a call waits for its longest trajectories.
 HMC = Sampler(
-    "hmc", start, advance, adapt, tuning=0.87, warmup_blocks=2, draws_per_ess=20, widest=1
+    "hmc",
+    start,
+    advance,
+    adapt,
+    tuning=0.87,
+    warmup_blocks=2,
+    draws_per_ess=20,
+    hasty=True,
+    widest=1,
 )
-CAUTIOUS_HMC = dataclasses.replace(HMC, tuning=0.97, warmup_blocks=4, draws_per_ess=40)
+CAUTIOUS_HMC = dataclasses.replace(HMC, tuning=0.97, warmup_blocks=4, draws_per_ess=40, hasty=False)
 COLD_HMC = dataclasses.replace(HMC, from_mode=False)
 CAUTIOUS_COLD_HMC = dataclasses.replace(CAUTIOUS_HMC, from_mode=False, warmup_blocks=6)

@@ -139,11 +139,11 @@ _advance_nuts = functools.partial(advance, nuts_kernel)
 _advance_rwm = functools.partial(advance, rwm_kernel)
 
 # NUTS runs one data set at a time on a CPU, because a batch waits for its longest trajectory.
-NUTS = Sampler(
-    "nuts", start, _advance_nuts, adapt, tuning=0.85, warmup_blocks=3, draws_per_ess=12, widest=1
-)
 CAUTIOUS_NUTS = Sampler(
     "nuts", start, _advance_nuts, adapt, tuning=0.98, warmup_blocks=6, draws_per_ess=30, widest=1
+)
+NUTS = dataclasses.replace(
+    CAUTIOUS_NUTS, tuning=0.85, warmup_blocks=3, draws_per_ess=12, hasty=True
 )
 COLD_NUTS = dataclasses.replace(NUTS, from_mode=False, warmup_blocks=6, draws_per_ess=30)
 CAUTIOUS_COLD_NUTS = dataclasses.replace(CAUTIOUS_NUTS, from_mode=False, warmup_blocks=10)
