@@ -29,6 +29,7 @@ class Status(enum.IntEnum):
     NO_MODE = enum.auto()
     NOT_FINITE = enum.auto()
     NO_VARIANCE = enum.auto()
+    FUNNEL = enum.auto()
 
     def __str__(self) -> str:
         return _DESCRIPTIONS[self]
@@ -44,6 +45,7 @@ _DESCRIPTIONS = {
     Status.NO_MODE: "no finite estimate: separation, or a parameter at the edge of its range",
     Status.NOT_FINITE: "failed: the log-density is not finite",
     Status.NO_VARIANCE: "failed: a variance was estimated as negative",
+    Status.FUNNEL: "not converged: the posterior has a funnel, which needs sampler='auto' or 'hmc'",
 }
 
 
@@ -84,7 +86,10 @@ class Model:
         raise NotImplementedError
 
     def audit(self, reported: Array, data: PyTree) -> Array:
-        """A `Status` for what the model alone can tell from extreme draws, given one a row."""
+        """A `Status` for what the model alone can tell from extreme draws, given one a row.
+
+        `FUNNEL` rules out the hasty samplers, whose own checks cannot see a thin, distant tail.
+        """
         return jnp.asarray(Status.OK)
 
     def is_proper(self, data: PyTree) -> bool:
@@ -118,7 +123,7 @@ class Sampler:
     draws_per_ess: int  # the cap: it gives up after this many kept draws per ESS asked for
     refits: int = 0  # kept blocks that it still adapts to, unless the user sets the warm-up
     thinning: int = 1
-    hasty: bool = False  # its steps suit the bulk, so it leaves a slow tail to the next sampler
+    hasty: bool = False  # it is tuned to the bulk, so it leaves a hard tail to a later sampler
     from_mode: bool = True  # else it starts at the model's start, knowing nothing of its shape
     widest: int = 16  # data sets per call on a CPU
     sequential: bool = True  # each draw waits for the last, so a narrower call ends no sooner

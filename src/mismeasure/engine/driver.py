@@ -199,7 +199,8 @@ class _Attempt:
             self._sample(group, result, extremes, bar)
             if self.audits:
                 verdict = audit(extremes)
-                faulted = active[verdict[active] != Status.OK]
+                allowed = [Status.OK] if sampler.hasty else [Status.OK, Status.FUNNEL]
+                faulted = active[~np.isin(verdict[active], allowed)]
                 result.status[faulted] = verdict[faulted]
         return result
 
@@ -329,7 +330,7 @@ class _Attempt:
         places = group.places
         draws = self.run.chains * (self.run.draws or group.blocks * BLOCK_LENGTH)
         status = np.where(self._mixed(found.summary), Status.OK, Status.NOT_MIXED)
-        if self.sampler.hasty:
+        if self.sampler.hasty and self.sampler.sequential:
             status[(status == Status.OK) & self._has_slow_tail(found.summary)] = Status.HEAVY_TAILS
         status[found.divergences > MOST_DIVERGENT_SHARE * draws] = Status.DIVERGENT
         status[found.misses_a_tail] = Status.HEAVY_TAILS

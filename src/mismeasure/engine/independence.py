@@ -184,6 +184,7 @@ INDEPENDENCE = Sampler(
     warmup_blocks=1,
     refits=1,
     draws_per_ess=12,
+    hasty=True,
     sequential=False,
 )
 CAUTIOUS_INDEPENDENCE = dataclasses.replace(

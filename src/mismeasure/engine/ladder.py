@@ -51,6 +51,10 @@ def _next_rung(
         return fineness + 1, sturdiness
     mixed_badly = status in (Status.NOT_MIXED, Status.DIVERGENT, Status.HEAVY_TAILS)
     for place in range(sturdiness + 1, len(samplers)):
-        if mixed_badly or (status == Status.NO_MODE and not samplers[place].from_mode):
+        helps = {
+            Status.NO_MODE: not samplers[place].from_mode,
+            Status.FUNNEL: not samplers[place].hasty,
+        }
+        if helps.get(status, mixed_badly):
             return fineness, place
     return None
