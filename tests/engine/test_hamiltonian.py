@@ -96,3 +96,26 @@ def test_a_hierarchical_model_passes_simulation_based_calibration():
 
     analysis = {"model": mm.Model.from_numpyro(schools), "sampler": "hmc"}
     assert mm.sbc(simulate, analysis, replicates=384).passed
+
+
+def collinear_true_values():
+    """Two poor readings. As their true values' correlation nears 1, the slopes grow without end."""
+    data = linear_data(groups=12, error_sd=1.2, seed=1)
+    data["z"] += 0.8 * np.random.default_rng(0).normal(size=len(data))
+    return "y ~ me(w, sd=1.2) + me(z, sd=0.8)", data[data["group"] == 5]
+
+
+def assert_the_slopes_tail_is_reached(sampler, fits):
+    formula, data = collinear_true_values()
+    copies = pd.concat([data.assign(group=each) for each in range(fits)])
+    found = mm.fit_many(formula, copies, by="group", sampler=sampler, as_written=True)
+    slopes = found.query("parameter == 'w' and status == 'ok'")
+    assert len(slopes) >= 0.75 * fits
+    # Long runs with very small steps give 0.872 ± 0.013 (NUTS) and 0.846 ± 0.008, with SD 0.85.
+    assert ((slopes["estimate"] - 0.85).abs() < 3.5 * slopes["mcse"]).all()
+    assert (slopes["sd"] > 0.65).all()
+
+
+@pytest.mark.filterwarnings("ignore::mismeasure.ConvergenceWarning")
+def test_a_tail_too_narrow_for_the_usual_steps_is_reached():
+    assert_the_slopes_tail_is_reached("hmc", 12)
