@@ -122,6 +122,7 @@ class Sampler:
     warmup_blocks: int
     draws_per_ess: int  # the cap: it gives up after this many kept draws per ESS asked for
     refits: int = 0  # kept blocks that it still adapts to, unless the user sets the warm-up
+    least_blocks: int = 1  # to keep, since a run looks best before it has met a rare tail
     thinning: int = 1
     hasty: bool = False  # it is tuned to the bulk, so it leaves a hard tail to a later sampler
     from_mode: bool = True  # else it starts at the model's start, knowing nothing of its shape

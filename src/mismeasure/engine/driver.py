@@ -231,7 +231,8 @@ class _Attempt:
         efficiency = assessment.rough_efficiency(group.kept, group.rows)[:, self.monitored]
         # It errs low, since a look that comes too soon costs more than a block too many.
         ess = 0.96 * np.fmin.reduce(efficiency, axis=1) * group.blocks * self.block_size
-        group.due = self._blocks_needed(group.blocks, ess, at_least=group.blocks)
+        due = self._blocks_needed(group.blocks, ess, at_least=group.blocks)
+        group.due = np.maximum(due, self._rounded(self.sampler.least_blocks))
 
     def _room(self, width: int) -> int:
         """Blocks in a call. One data set at a time is slow work, and Ctrl-C waits for a call."""

@@ -225,6 +225,8 @@ HMC = Sampler(
     hasty=True,
     widest=1,
 )
-CAUTIOUS_HMC = dataclasses.replace(HMC, tuning=0.97, warmup_blocks=4, draws_per_ess=40, hasty=False)
+CAUTIOUS_HMC = dataclasses.replace(
+    HMC, tuning=0.97, warmup_blocks=4, draws_per_ess=40, least_blocks=20, hasty=False
+)
 COLD_HMC = dataclasses.replace(HMC, from_mode=False)
 CAUTIOUS_COLD_HMC = dataclasses.replace(CAUTIOUS_HMC, from_mode=False, warmup_blocks=6)
