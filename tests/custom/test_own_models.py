@@ -49,6 +49,17 @@ def test_each_sampler_finds_the_exact_posterior(sampler):
     assert_same_posterior(fit.summary(), exact(COUNTS[0]), 0.07)
 
 
+def test_a_level_sets_the_intervals():
+    fit = mm.sample(POISSON, {"counts": COUNTS[0]}, level=0.5)
+    many = mm.sample_many(POISSON, {"counts": COUNTS}, level=0.5).set_index("parameter")
+    for table in (fit.summary(), fit.derive(lambda p: p), many):
+        ends = table.loc[["pair[0]"], ["lower", "upper"]]
+        assert np.abs(ends - stats.norm(100).ppf([0.25, 0.75])).max(axis=None) < 0.15
+    for level in (95, 0, 1, "0.9", None, np.nan):
+        with pytest.raises(mm.InputError, match="level must be a number between 0 and 1"):
+            mm.sample(POISSON, {"counts": COUNTS[0]}, level=level)
+
+
 def test_a_fixed_run_has_that_length_and_a_short_one_is_flagged():
     with pytest.warns(mm.ConvergenceWarning):
         fit = mm.sample(POISSON, {"counts": COUNTS[0]}, draws=41, warmup=100)

@@ -165,3 +165,22 @@ def test_many_groups_match_single_fits_and_survive_a_bad_one(fit, data):
     ours, summary = table.query("lab == 'a'").set_index("parameter"), fit.summary()
     error = np.hypot(ours["mcse"], summary["mcse"])
     np.testing.assert_array_less((ours["estimate"] - summary["estimate"]).abs(), 4 * error)
+
+
+def test_a_level_sets_every_interval(data, fit):
+    half = mm.kinetics(data, **CALL, level=0.5)
+    quartiles = np.quantile(half.draws["rise"], [0.25, 0.75])
+    np.testing.assert_allclose(half.summary().loc["rise", ["lower", "upper"]], quartiles)
+    assert "50%" in half.plot("population").axes[0].get_legend().get_title().get_text()
+    for table in (
+        lambda each: each.subjects(),
+        lambda each: each.contrasts(),
+        lambda each: each.predict(data.iloc[8:14]),
+        lambda each: each.derive(lambda p: p["rise"] + p["fall"]),
+        lambda each: each.peaks().rename(columns=lambda name: name.removeprefix("value_")),
+    ):
+        narrow, wide = (table(each).eval("upper - lower") for each in (half, fit))
+        assert (narrow / wide).median() == pytest.approx(0.674 / 1.96, abs=0.05)
+        assert (narrow < wide).all()
+    with pytest.raises(mm.InputError, match=r"give 0\.95"):
+        mm.kinetics_many(data, by="arm", **CALL, level=95)

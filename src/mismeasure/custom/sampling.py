@@ -53,13 +53,19 @@ class Model:
         return cls(function, None)
 
 
-def sample(model: Model, data: Any = None, *, seed: int = 0, **arguments: Any) -> Fit:
-    """Sample one posterior. `sampler`, `ess`, `draws`, `warmup` and `chains` are as in `fit`."""
-    found, posterior = sample_batch(model, data, None, settings.checked_seed(seed), **arguments)
+def sample(
+    model: Model, data: Any = None, *, seed: int = 0, level: float = 0.95, **arguments: Any
+) -> Fit:
+    """Sample one posterior.
+
+    `sampler`, `ess`, `draws`, `warmup`, `chains` and `level` are as in `fit`.
+    """
+    seed, level = settings.checked_seed(seed), settings.checked_level(level)
+    found, posterior = sample_batch(model, data, None, seed, level=level, **arguments)
     summary = found.frame(0)
     meanless = ", ".join(summary.index[summary["estimate"].isna() & summary["median"].notna()])
     notes = [f"The tails of {meanless} are too heavy for a mean or SD. Use the quantiles."]
-    fit = Fit(summary, found.status[0], take(posterior, 0), notes if meanless else ())
+    fit = Fit(summary, found.status[0], take(posterior, 0), notes if meanless else (), level)
     fit.warn_unless_converged()
     return fit
 
@@ -89,6 +95,7 @@ def sample_batch(
     draws: int | None = None,
     warmup: int | None = None,
     chains: int | None = None,
+    level: float = 0.95,
     keep_draws: bool = False,
 ) -> tuple[Estimates, driver.Posterior]:
     """With no `labels`, `data` is a single data set."""
@@ -101,7 +108,7 @@ def sample_batch(
             f"sampler='gibbs' cannot serve your own model. Use {', '.join(_SAMPLERS)}."
         )
     samplers = _SAMPLERS[settings.one_of("sampler", sampler, _SAMPLERS)]
-    run = settings.make_run(ess, draws, warmup, chains, alone=labels is None)
+    run = settings.make_run(ess, draws, warmup, chains, alone=labels is None, level=level)
     run = dataclasses.replace(run, keep_draws=run.keep_draws or keep_draws)
     arrays, constants = _split(data)
     count = len(labels or [0])

@@ -1,10 +1,11 @@
 """Fit trajectories that rise and fall around a detection limit, to one data set or to many."""
 
 import dataclasses
+import inspect
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from mismeasure.engine import driver
@@ -45,58 +46,44 @@ class KineticsAnalysis(Analysis):
     run: driver.Run
 
     @classmethod
-    def of(
-        cls,
-        *,
-        value: str,
-        time: str,
-        lod: float | str,
-        scale: str,
-        subject: str | None = None,
-        covariates: str | None = None,
-        baseline: float | None = None,
-        centre: bool = True,
-        censor: bool = True,
-        priors: Mapping[str, object] | None = None,
-        sampler: str = "auto",
-        ess: int = 1000,
-        draws: int | None = None,
-        warmup: int | None = None,
-        chains: int | None = None,
-        as_written: bool = False,
-        alone: bool = False,
-    ) -> "KineticsAnalysis":
-        for name, column in {"value": value, "time": time, "subject": subject}.items():
+    def of(cls, *, alone: bool = False, **arguments: object) -> "KineticsAnalysis":
+        """The arguments and their defaults are those of `kinetics`, less the data and the seed."""
+        bound = inspect.signature(kinetics).bind(None, seed=0, **arguments)
+        bound.apply_defaults()
+        given = types.SimpleNamespace(**bound.arguments)
+        for name in ("value", "time", "subject"):
+            column = bound.arguments[name]
             if not isinstance(column, str) and (name != "subject" or column is not None):
                 raise InputError(f"{name}={column!r} must be the name of a column.")
-        for name, flag in {"centre": centre, "censor": censor, "as_written": as_written}.items():
-            if not isinstance(flag, bool | np.bool_):
-                raise InputError(f"{name}={flag!r} must be True or False.")
-        if sampler in ("rwm", "independence"):
+        settings.flag("as_written", given.as_written)
+        if given.sampler in ("rwm", "independence"):
             raise InputError(
-                f"sampler={sampler!r} cannot serve trajectories. Use {', '.join(SAMPLERS)}."
+                f"sampler={given.sampler!r} cannot serve trajectories. Use {', '.join(SAMPLERS)}."
             )
-        if covariates is not None and (subject is None or not isinstance(covariates, str)):
+        covariates, baseline = given.covariates, given.baseline
+        if covariates is not None and (given.subject is None or not isinstance(covariates, str)):
             raise InputError(
                 "`covariates` must be a formula such as '~ vaccinated'. It compares subjects, so "
                 "it needs `subject` too."
             )
-        units = Scale(settings.one_of("scale", scale, SCALES))
+        units = Scale(settings.one_of("scale", given.scale, SCALES))
         options = Options(
-            value=value,
-            time=time,
-            lod=lod if isinstance(lod, str) else units.checked("lod", lod),
+            value=given.value,
+            time=given.time,
+            lod=given.lod if isinstance(given.lod, str) else units.checked("lod", given.lod),
             scale=units,
-            subject=subject,
+            subject=given.subject,
             covariates=None
             if covariates is None
             else Covariates(covariates, *parse_covariates(covariates, "covariates")),
             baseline=None if baseline is None else units.checked("baseline", baseline),
-            centre=bool(centre),
-            censor=bool(censor),
+            centre=settings.flag("centre", given.centre),
+            censor=settings.flag("censor", given.censor),
         )
-        run = settings.make_run(ess, draws, warmup, chains, alone=alone)
-        return cls(options, as_mapping(priors), settings.one_of("sampler", sampler, SAMPLERS), run)
+        lengths = given.ess, given.draws, given.warmup, given.chains
+        run = settings.make_run(*lengths, alone=alone, level=given.level)
+        sampler = settings.one_of("sampler", given.sampler, SAMPLERS)
+        return cls(options, as_mapping(given.priors), sampler, run)
 
     @property
     def columns(self) -> list[str]:
@@ -175,6 +162,7 @@ def kinetics(
     chains: int | None = None,
     seed: int = 0,
     as_written: bool = False,
+    level: float = 0.95,
 ) -> KineticsFit:
     """Fit serial test results that rise and fall, vanish below a limit, and are sometimes false.
 
@@ -204,6 +192,7 @@ def kinetics(
         chains: Four by default.
         seed: The same seed gives the same result.
         as_written: Changes nothing, since a model of trajectories is never widened.
+        level: Of every interval and band that the fit gives.
 
     Raises:
         InputError: If the data or an argument cannot be used.
@@ -225,6 +214,7 @@ def kinetics(
         warmup=warmup,
         chains=chains,
         as_written=as_written,
+        level=level,
         alone=True,
     )
     seed = settings.checked_seed(seed)
@@ -233,7 +223,9 @@ def kinetics(
     warn_of(notes)
     found, details = analysis.solve(encoded, seed)
     assert details
-    result = KineticsFit(encoded, found.frame(0), found.status[0], *details, notes)
+    result = KineticsFit(
+        encoded, found.frame(0), found.status[0], *details, notes, analysis.run.level
+    )
     result.warn_unless_converged()
     return result
 

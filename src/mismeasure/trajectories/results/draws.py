@@ -1,7 +1,6 @@
 """The joint draws of the population and its subjects, and what follows from them."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Self
 
@@ -24,19 +23,21 @@ from mismeasure.trajectories.model.kinetics import TRAITS
 MOST_CELLS = 2**20  # held at once in any one step
 
 
-def summarise(draws: np.ndarray) -> np.ndarray:
+def summarise(draws: np.ndarray, level: float) -> np.ndarray:
     """`diagnostics.summarise` of (quantity, chain, draw), a few quantities at a time."""
     step = max(1, MOST_CELLS // 4 // draws[0].size)
     if draws.shape[-1] < 4:  # too few for split chains, and repeating them keeps the moments
         draws = draws.repeat(4, axis=-1)
     with np.errstate(all="ignore"):  # a quantity that is constant has no diagnostics
-        pieces = [diagnostics.summarise(draws[i : i + step]) for i in range(0, len(draws), step)]
+        pieces = [
+            diagnostics.summarise(draws[i : i + step], level) for i in range(0, len(draws), step)
+        ]
     return np.concatenate(pieces)
 
 
-def interval(draws: np.ndarray) -> pd.DataFrame:
-    """The mean and 95% interval of each row."""
-    lower, upper = np.quantile(draws, [0.025, 0.975], axis=1)
+def interval(draws: np.ndarray, level: float) -> pd.DataFrame:
+    """The mean and central interval of each row."""
+    lower, upper = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=1)
     return pd.DataFrame({"estimate": draws.mean(axis=1), "lower": lower, "upper": upper})
 
 
@@ -103,10 +104,6 @@ class JointDraws:
         """As (chain, draw, test)."""
         logs = np.concatenate(list(self._over_tests(_log_densities, series)))
         return logs.T.reshape(*self.population["sigma"].shape, -1)
-
-    @functools.cached_property
-    def summaries(self) -> dict[str, np.ndarray]:
-        return {name: summarise(each) for name, each in self.subjects.items()}
 
 
 def medians(

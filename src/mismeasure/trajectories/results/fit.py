@@ -52,15 +52,17 @@ class KineticsFit(Fit):
         posterior: Posterior,
         keep_every: int,
         notes: Iterable[str],
+        level: float,
     ) -> None:
-        super().__init__(summary, status, posterior, [*notes, *describing.subject_notes(encoded)])
+        notes = [*notes, *describing.subject_notes(encoded)]
+        super().__init__(summary, status, posterior, notes, level)
         self._encoded, self._series = encoded, encoded.series[0]
         self._latent, self._keep_every = posterior.latent, keep_every
         self._labels = encoded.labels[self._series.codes].rename("subject")
         self.poorly_mixed: list[Hashable] = []
         if not self.draws:
             return
-        own = np.array(list(self._joint.summaries.values()))
+        own = np.array(list(self._summaries.values()))
         poor = (own[..., _RHAT] > MOST_SUBJECT_RHAT) | (own[..., _ESS] < LEAST_SUBJECT_ESS)
         self.poorly_mixed = self._labels[np.flatnonzero(poor.any(axis=0))].tolist()
         if self.poorly_mixed and not encoded.spec.model.single:
@@ -82,6 +84,10 @@ class KineticsFit(Fit):
     @functools.cached_property
     def _joint(self) -> JointDraws:
         return JointDraws.of(self._population, self._latent, self._keep_every, len(self._labels))
+
+    @functools.cached_property
+    def _summaries(self) -> dict[str, np.ndarray]:
+        return {name: summarise(each, self.level) for name, each in self._joint.subjects.items()}
 
     @functools.cached_property
     def _chances(self) -> np.ndarray:
@@ -122,8 +128,8 @@ class KineticsFit(Fit):
         above it means a lower Ct. `peak_time` is on the model's clock; see also `peaks`.
         """
         traits = {name: each for name, each in self._joint.subjects.items() if name != "peak_time"}
-        above = summarise(time_above(self._height(threshold), **traits))
-        summaries = self._joint.summaries | {"time_above": above}
+        above = summarise(time_above(self._height(threshold), **traits), self.level)
+        summaries = self._summaries | {"time_above": above}
         index = pd.MultiIndex.from_product(
             [self._labels, list(summaries)], names=["subject", "parameter"]
         )
@@ -133,12 +139,12 @@ class KineticsFit(Fit):
     def peaks(self) -> pd.DataFrame:
         """When and how high each subject peaked, as the data give times and values.
 
-        The estimates are posterior medians, each with its 95% interval.
+        The estimates are posterior medians, each with its interval.
         """
         encoded, columns = self._encoded, {}
         quantiles = [STATISTICS.index(each) for each in ("median", "lower", "upper")]
-        times = self._series.origins + self._joint.summaries["peak_time"][:, quantiles].T
-        heights = self._joint.summaries["peak"][:, quantiles].T
+        times = self._series.origins + self._summaries["peak_time"][:, quantiles].T
+        heights = self._summaries["peak"][:, quantiles].T
         values = encoded.options.scale.value(self._series.baseline + heights)
         values[1:] = np.sort(values[1:], axis=0)
         ends = ("", "_lower", "_upper")
@@ -238,7 +244,7 @@ class KineticsFit(Fit):
             a, b = first[name], second[name]
             with np.errstate(all="ignore"):  # a curve may never reach the threshold
                 measures = {"group": a, "against": b, "difference": a - b, "ratio": a / b}
-            summary = summarise(np.array(list(measures.values())))[:, :4]
+            summary = summarise(np.array(list(measures.values())), self.level)[:, :4]
             for measure, row in zip(measures, summary, strict=True):
                 compares = measure in ("difference", "ratio")
                 rows[name, measure] = (*row, np.mean(a > b) if compares else np.nan)
@@ -262,7 +268,7 @@ class KineticsFit(Fit):
         return pd.concat(tables, names=["contrast"])
 
     def predict(self, new_data: object) -> pd.DataFrame:
-        """The true curve at each new row's time, in the readings' units, with a 95% interval.
+        """The true curve at each new row's time, in the readings' units, with an interval.
 
         If the rows name a fitted subject it is that subject's curve, and times are as in the data.
         Otherwise it is the median curve at the rows' covariates, and times count from its peak.
@@ -296,8 +302,8 @@ class KineticsFit(Fit):
             return triangle(since, **traits, peak_time=0).reshape(len(rows), -1)
 
         stretches = np.array_split(np.arange(len(table)), 1 + len(table) * 2000 // MOST_CELLS)
-        found = pd.concat([interval(heights(rows)) for rows in stretches]).set_axis(table.index)
-        found = options.scale.value(self._series.baseline + found)
+        found = pd.concat([interval(heights(rows), self.level) for rows in stretches])
+        found = options.scale.value(self._series.baseline + found.set_axis(table.index))
         found[["lower", "upper"]] = np.sort(found[["lower", "upper"]], axis=1)
         return found
 
@@ -357,7 +363,9 @@ class KineticsFit(Fit):
             if not 0 < len(named) <= MOST_PANELS:
                 raise InputError(f"Name from 1 to {MOST_PANELS} subjects to plot.")
             chosen = self._find(Table({name: named}, [name]))
-        return plots.subjects(self._encoded, self._joint.at_most(2000), self._chances, chosen)
+        return plots.subjects(
+            self._encoded, self._joint.at_most(2000), self._chances, chosen, self.level
+        )
 
     def _plot_population(self) -> "Figure":
         """A curve for each level of the first factor, if there is one."""
@@ -366,7 +374,7 @@ class KineticsFit(Fit):
         groups = {"all subjects": self._medians({})}
         for name, levels in list(self._levels.items())[:1]:
             groups = {f"{name} {_shown(x)}": self._medians({name: x}) for x in levels[:MOST_GROUPS]}
-        return plots.population(self._encoded, self._joint, groups)
+        return plots.population(self._encoded, self._joint, groups, self.level)
 
     def _arviz_groups(self) -> dict[str, dict[str, np.ndarray]]:
         groups, series = super()._arviz_groups(), self._series

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from mismeasure.laws import Numbers
 from mismeasure.posterior.plots import band, panels, plain, single
+from mismeasure.posterior.tables import percent
 from mismeasure.trajectories.inputs.encoded import Encoded
 from mismeasure.trajectories.model.density import triangle
 from mismeasure.trajectories.results.draws import JointDraws, interval
@@ -29,7 +30,7 @@ def _value_axis(axis: Axes, encoded: Encoded, limit: float, top: float) -> None:
 
 
 def subjects(
-    encoded: Encoded, draws: JointDraws, chances: np.ndarray, chosen: np.ndarray
+    encoded: Encoded, draws: JointDraws, chances: np.ndarray, chosen: np.ndarray, level: float
 ) -> Figure:
     options, series = encoded.options, encoded.series[0]
     figure, axes = panels(len(chosen)) if len(chosen) > 1 else panels(1, size=(6.8, 4.4))
@@ -45,8 +46,8 @@ def subjects(
             ]
         )
         grid = ends.min() + np.linspace(-0.15, 1.15, 200) * np.ptp(ends)
-        curve = interval(draws.curves([subject], grid))
-        band(axis, grid, _values(encoded, curve), "curve, with 95% band", "C0")
+        curve = interval(draws.curves([subject], grid), level)
+        band(axis, grid, _values(encoded, curve), f"curve, with {percent(level)} band", "C0")
         top, suspect = max(top, 1.25 * curve["estimate"].max()), chances > SUSPECT
         for label, rows, style in (
             ("positive", series.detected, {"marker": "o", "color": "0.15"}),
@@ -72,7 +73,10 @@ def subjects(
 
 
 def population(
-    encoded: Encoded, draws: JointDraws, groups: Mapping[str, Mapping[str, np.ndarray]]
+    encoded: Encoded,
+    draws: JointDraws,
+    groups: Mapping[str, Mapping[str, np.ndarray]],
+    level: float,
 ) -> Figure:
     """Each group's median curve, over the readings set against their subjects' peak times."""
     options, series = encoded.options, encoded.series[0]
@@ -88,11 +92,11 @@ def population(
     top = series.height.max()
     for place, (label, medians) in enumerate(groups.items()):
         own = {trait: each.ravel() for trait, each in medians.items()}
-        curve: pd.DataFrame = interval(triangle(grid[:, None], **own, peak_time=0))
+        curve: pd.DataFrame = interval(triangle(grid[:, None], **own, peak_time=0), level)
         band(axis, grid, _values(encoded, curve), label, f"C{place}")
         top = max(top, curve["upper"].max())
     _value_axis(axis, encoded, series.limit.min(), top)
     clock = plain(f"{encoded.times.unit or options.time} since the peak")
     axis.set(xlabel=clock, ylabel=plain(options.value), xlim=grid[[0, -1]])
-    axis.legend(frameon=False, title="Median curve, with 95% band")
+    axis.legend(frameon=False, title=f"Median curve, with {percent(level)} band")
     return figure
