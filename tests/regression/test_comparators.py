@@ -136,7 +136,8 @@ def test_compare_has_every_method_and_every_plot_draws(tmp_path):
     assert slopes.idxmin() == "naive"
     simex = mm.fit(VALIDATED, DATA, method="simex")
     assert slopes["simex"] == simex.summary().loc["w", "estimate"]
-    assert [axis.get_title() for axis in table.plot().axes] == ["Intercept", "w", "z", "sigma"]
+    panels = table.plot("parameters").axes
+    assert [axis.get_title() for axis in panels] == ["Intercept", "w", "z", "sigma"]
     assert simex.plot().axes[1].lines[-1].get_xydata().tolist() == [
         [-1, pytest.approx(slopes["simex"])]
     ]

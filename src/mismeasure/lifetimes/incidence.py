@@ -94,7 +94,8 @@ def cumulative_incidence(
         level: Of the pointwise intervals.
     """
     level = checked_level(level)
-    times, curves = read_lifetimes(formula, data, competing=True, censored=censored), {}
+    times = read_lifetimes(formula, data, competing=True, censored=censored)
+    curves: dict[tuple[str, Hashable], pd.DataFrame] = {}
     for number, group in enumerate(times.labels):
         own = times.of_group(number)
         found = nonparametric.aalen_johansen(own.exit, own.cause, own.entry, len(own.causes), level)

@@ -52,8 +52,7 @@ def steps(
         axis.set_ylim(0, top)
     axes[0].set_ylabel(f"{'survival' if falls else 'cumulative incidence'} ({percent(level)} band)")
     if count > 1 or not falls:
-        title = plots.plain(lifetimes.group_name) if count > 1 else None
-        plots.legend(axes[0], title=title, loc="best" if falls else "upper left")
+        plots.legend(axes[0], plots.plain(lifetimes.group_name) if count > 1 else None)
     return figure
 
 

@@ -2,7 +2,7 @@
 
 import ast
 import dataclasses
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +45,8 @@ class Lifetimes(NamedTuple):
 
     def of_group(self, number: int) -> "Lifetimes":
         own = self.group == number
-        return self._make(each[own] if isinstance(each, np.ndarray) else each for each in self)
+        fields = self._asdict().items()
+        return self._replace(**{k: v[own] for k, v in fields if isinstance(v, np.ndarray)})  # type: ignore[arg-type]
 
 
 def read_lifetimes(
@@ -151,8 +152,7 @@ def _read_causes(
                 raise InputError(f"{advice}: '' for an empty cell, or [] for none. {listed}")
             warn_of([f"No row is censored, since {expression} is never 0. {advice}."], depth=5)
     else:
-        many = isinstance(censored, Iterable) and not isinstance(censored, str)
-        marks = set(map(_key, censored if many else [censored]))  # type: ignore[arg-type]
+        marks = set(map(_key, np.ravel(np.array(censored, object))))
         if marks and not marks & {*keys, *([""] if (codes < 0).any() else [])} and marks != {"0"}:
             raise InputError(f"censored={censored!r} is no value of {expression}. {listed}")
     is_cause = np.array([key not in marks for key in keys], bool)

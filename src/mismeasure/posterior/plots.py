@@ -3,16 +3,19 @@
 import io
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-from mismeasure.posterior.tables import percent
+from mismeasure.posterior.tables import percent, rounded
 
 MOST_PANELS = 24
+WIDEST_RATIO = 1e6  # on an axis; an interval beyond it runs off the edge
+MARKERS = "osD^v"
 LINES = ("-", "--", "-.", ":")  # so that curves differ in grey print too
 
 
@@ -54,17 +57,40 @@ def single() -> tuple[Figure, Any]:
     return figure, axis
 
 
-def legend(axis: Axes, **options: object) -> None:
+def legend(axis: Axes, title: str | None = None) -> None:
     """Of the labelled lines, even those whose label is users' text that starts with _."""
     lines = [line for line in axis.lines if not str(line.get_label()).startswith("_child")]
-    found = axis.legend(lines, [" "] * len(lines), frameon=False, **options)
+    found = axis.legend(lines, [" "] * len(lines), frameon=False, title=title)
     for text, line in zip(found.get_texts(), lines, strict=True):
         text.set_text(line.get_label())
 
 
-def band(axis: Any, x: Any, table: pd.DataFrame, label: object, colour: str) -> None:
+def band(
+    axis: Any, x: Any, table: pd.DataFrame, label: object, colour: str, style: str = "-"
+) -> None:
     axis.fill_between(x, table["lower"], table["upper"], color=colour, alpha=0.18, linewidth=0)
-    axis.plot(x, table["estimate"], color=colour, label=plain(label))
+    axis.plot(x, table["estimate"], style, color=colour, label=plain(label))
+
+
+def rug(axis: Axes, values: np.ndarray) -> None:
+    marks = values[:: -(-len(values) // 2000)]
+    transform = axis.get_xaxis_transform()
+    axis.plot(marks, np.full(len(marks), 0.015), "|", color="0.4", alpha=0.3, transform=transform)
+
+
+def ratio_scale(axis: Axes, which: Literal["x", "y"]) -> None:
+    """Make it logarithmic, with plain numbers at its ticks. Call it once everything is drawn."""
+    axis.set(**{f"{which}scale": "log"})
+    own = axis.xaxis if which == "x" else axis.yaxis
+    low, high = np.clip(own.get_view_interval(), 1 / WIDEST_RATIO, WIDEST_RATIO)
+    if high / low > 1.01:
+        own.set_view_interval(low, high, ignore=True)
+    if high / low < 5:
+        own.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    elif high / low < 1000:
+        own.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    own.set_major_formatter("{x:g}")
+    own.set_minor_locator(NullLocator())
 
 
 def traces(draws: Mapping[str, np.ndarray]) -> Figure:
@@ -79,6 +105,40 @@ def traces(draws: Mapping[str, np.ndarray]) -> Figure:
         density.set(yticks=[])
         density.set_title(plain(name), loc="left", fontsize="medium")
     axes[-1].set_xlabel("draw")
+    return figure
+
+
+def forest(methods: Mapping[str, pd.DataFrame], ratio: str | None, level: float) -> Figure:
+    """Each coefficient's methods side by side, with their figures in the margin."""
+    names, count = next(iter(methods.values())).index, len(methods)
+    pitch = count + 0.8 * (count > 1)
+    figure, (axis,) = panels(1, size=(7.2, 1.3 + 0.24 * pitch * len(names) + 0.3 * (count > 1)))
+    margin = {"xycoords": ("axes fraction", "data"), "va": "center", "fontsize": "small"}
+    spans = pd.concat([own["upper"] - own["lower"] for own in methods.values()], axis=1)
+    widths = spans.median(axis=1)[names]  # which set the digits, alike for every method
+    for place, (method, table) in enumerate(methods.items()):
+        table, heights = table.reindex(names), pitch * np.arange(len(names)) + place
+        colour = f"C{count - 1 - place}"  # so the last, most corrected, has the first colour
+        axis.hlines(heights, table["lower"], table["upper"], color=colour)
+        marker = MARKERS[(count - 1 - place) % len(MARKERS)]
+        axis.plot(table["estimate"], heights, marker, color=colour, ms=5, label=plain(method))
+        for height, (estimate, lower, upper), width in zip(
+            heights, table.to_numpy(), widths, strict=True
+        ):
+            spread = min(10 * width, 5 * lower if ratio else math.inf)
+            text = "{} ({} to {})".format(*(rounded(x, spread) for x in (estimate, lower, upper)))
+            text = "no estimate" if math.isnan(estimate) else text.replace("-", "−")
+            axis.annotate(text, (1.02, height), **margin)
+    axis.axvline(1 if ratio else 0, color="0.6", linewidth=1, zorder=0)
+    if ratio:
+        ratio_scale(axis, "x")
+    axis.set_yticks(pitch * np.arange(len(names)) + (count - 1) / 2, map(plain, names))
+    axis.tick_params("y", length=0)
+    axis.spines["left"].set_visible(False)
+    axis.set_ylim(pitch * (len(names) - 1) + count, -1)
+    axis.set_xlabel(f"{ratio or 'coefficient'} ({percent(level)} interval)")
+    if count > 1:
+        figure.legend(loc="outside upper center", ncols=count, frameon=False, handletextpad=0.1)
     return figure
 
 

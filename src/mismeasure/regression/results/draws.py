@@ -33,7 +33,7 @@ class Draws:
 
     @classmethod
     def around(
-        cls, point: wald.Point, scales: wald.Scales, priors: Priors, level: float
+        cls, point: wald.Point, scales: wald.Scales, priors: Priors, level: float = 0.95
     ) -> "Draws":
         estimate, covariance = np.asarray(point.estimate), np.asarray(point.covariance)
         sd = np.sqrt(np.diag(covariance))
@@ -67,9 +67,12 @@ class Draws:
         return pd.DataFrame(dict(zip(wald.STATISTICS, columns, strict=True)))
 
     def by_rows(
-        self, function: tuple, structure: Structure, rows: Rows, seed: int = 0
+        self, function: tuple, structure: Structure, rows: Rows, seed: int = 0, given: tuple = ()
     ) -> Iterator[np.ndarray]:
-        """(draw, ..., row), a stretch of rows at a time. `function` is (callable, *statics)."""
+        """(draw, ..., row), a stretch of rows at a time.
+
+        `function` is (callable, *statics), and the arrays that are `given` are its last arguments.
+        """
         count, vectors = len(rows.used), self.flat()
         length = min(padded_length(count), ROWS_AT_ONCE)
         padded = vectors[np.minimum(np.arange(padded_length(len(vectors))), len(vectors) - 1)]
@@ -82,6 +85,7 @@ class Draws:
                 self.priors,
                 stretch._replace(curves=rows.curves),
                 keys_for(seed, [first])[0],
+                *given,
             )
             found = call(*repeat(arguments, 1))
             yield found[0, : len(vectors), ..., : count - first]
@@ -108,10 +112,11 @@ def _over_draws(
     priors: Priors,
     rows: Rows,
     key: Array,
+    *given: Array,
 ) -> Array:
     def one(pair: tuple[Array, Array]) -> Array:
         return function[0](
-            *function[1:], structure, priors.unpack(structure.slots, pair[0]), rows, pair[1]
+            *function[1:], structure, priors.unpack(structure.slots, pair[0]), rows, pair[1], *given
         )
 
     work = len(rows.used) * structure.components * (64 if structure.measurements else 2)

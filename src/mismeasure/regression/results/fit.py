@@ -16,10 +16,12 @@ from mismeasure.regression import predictive
 from mismeasure.regression.estimators import wald
 from mismeasure.regression.estimators.base import Estimate, Estimator
 from mismeasure.regression.formula.new_rows import read_new_rows
-from mismeasure.regression.parts import COEFFICIENTS
 from mismeasure.regression.results import describing
+from mismeasure.regression.results.contrasts import Contrasts
 from mismeasure.regression.results.curves import TimeSummaries
 from mismeasure.regression.results.draws import MOST_CELLS, Draws
+from mismeasure.regression.results.effects import Effects
+from mismeasure.regression.results.ratios import Ratios
 from mismeasure.regression.results.rowwise import RowSummaries
 from mismeasure.regression.results.simulating import PilotStudy
 from mismeasure.regression.review import Review, Verdict
@@ -38,7 +40,7 @@ _REMEDIES = {
 }
 
 
-class RegressionFit(Fit, TimeSummaries, RowSummaries, PilotStudy):
+class RegressionFit(Fit, TimeSummaries, RowSummaries, Contrasts, Ratios, PilotStudy):
     """A `Fit` that also predicts, and describes true values and censored times.
 
     Attributes:
@@ -63,7 +65,6 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries, PilotStudy):
         self._estimate_of = functools.partial(estimates.of, np.zeros(1, int))
         self._encoded, self._estimator, self._estimate = encoded, estimator, estimate
         self.method, self._fineness = estimator.name, int(estimate.fineness)
-        self._ratio = encoded.structure.outcome.ratio(encoded.layout.formula.outcome)
         self._refit, self._refits = refit, dict[str, RegressionFit]()
         self.notes += describing.resting_on_priors(encoded, estimate.priors, self._summary)
 
@@ -110,21 +111,9 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries, PilotStudy):
         table = pd.concat(map(draws.summarise, stretches)).set_axis(np.flatnonzero(new.complete))
         return table.reindex(range(len(new.complete))).set_axis(new.labels.index)
 
-    def ratios(self) -> pd.DataFrame:
-        """exp(coefficient) with its interval: odds, rate, time or hazard ratios.
-
-        For Bayes the estimate is the posterior median, since a ratio's mean overstates it.
-        """
-        if not self._ratio:
-            raise InputError("This family's coefficients are differences, not logs of ratios.")
-        names, levels = (
-            self._encoded.layout.parameters[COEFFICIENTS].names,
-            self._encoded.structure.levels,
-        )
-        shown = [n for k, n in enumerate(names) if k not in levels and n in self._summary.index]
-        table = self._summary.loc[shown, ["median" if self.draws else "estimate", "lower", "upper"]]
-        with np.errstate(over="ignore"):
-            return table.set_axis(["estimate", "lower", "upper"], axis=1).apply(np.exp)
+    @functools.cached_property
+    def _effects(self) -> Effects:  # type: ignore[override]
+        return Effects.of(self._encoded, self._summary, self.level)
 
     @functools.cached_property
     def _verdicts(self) -> list[Verdict]:
@@ -178,10 +167,9 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries, PilotStudy):
             beside = self._summary[["sd"]].assign(naive=naive._summary["estimate"])
             table.insert(0, "naive", for_reading(beside)["naive"].to_numpy())
         sections = [(title, table)]
-        if (name := self._ratio) and len(ratios := self.ratios().dropna()):
-            sections.append(
-                (f"{name.capitalize()}s", ratios.map("{:.4g}".format).rename_axis(None))
-            )
+        if (name := self._effects.ratio) and len(ratios := self.ratios().dropna(subset="estimate")):
+            ratios = ratios.filter(["naive", "estimate", "lower", "upper"]).rename_axis(None)
+            sections.append((f"{name.capitalize()}s", ratios.map("{:.4g}".format)))
         if len(priors := self.priors()):
             sections.append(("Priors", priors.to_frame("")))
         return sections
@@ -196,6 +184,11 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries, PilotStudy):
         if encoded.layout.formula.outcome.kind in ("Surv", "Interval"):
             kinds["survival"] = self._plot_survival
         kinds |= super()._plots()
+        kinds["parameters"] = kinds["forest"]
+        if len(self._effects.table):
+            kinds["forest"] = self._plot_forest
+        if self._effects.ratio and self._continuous():
+            kinds["ratio"] = self._plot_ratio
         if encoded.layout.formula.measured:
             kinds["regression"] = self._plot_regression
         if self.draws and (densities := describing.prior_densities(encoded, self._estimate.priors)):
@@ -218,14 +211,7 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries, PilotStudy):
         for place, other in enumerate(filter(None, map(self._other, ("naive", "simex"))), 1):
             line = other.predict(new, given="truth")["estimate"]
             axis.plot(grid, line, "--", color=f"C{place}", label=other._estimator.title)
-        axis.plot(
-            readings[:2000],
-            0 * readings[:2000] + 0.015,
-            "|",
-            color="0.4",
-            alpha=0.3,
-            transform=axis.get_xaxis_transform(),
-        )
+        plots.rug(axis, readings)
         kind = "median" if encoded.structure.outcome.is_positive else "mean"
         outcome = plots.plain(f"{kind} of {encoded.layout.formula.outcome.text}")
         axis.set(
