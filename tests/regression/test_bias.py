@@ -81,3 +81,14 @@ def test_both_ends_can_pass_the_null_between_two_values():
 def test_a_fault_that_no_value_mends_is_raised(vary, arguments, message):
     with pytest.raises(mm.InputError, match=message):
         analyse(vary, **arguments)
+
+
+def test_a_posterior_interval_tips_near_the_classical_one_at_any_level():
+    level, z = 0.9, 1.644854
+    found = analyse(
+        {SPECIFICITY: [1, 0.85]}, priors={SENSITIVITY: 0.9}, method="bayes", null=0.12, level=level
+    )
+    estimate, sd = corrected(found.tipping_point, 0.9)
+    assert estimate - z * sd == pytest.approx(0.12, abs=0.15 * sd)
+    assert found.tipping["lower"].item() == pytest.approx(0.12, abs=0.01 * sd)
+    assert "The 90% interval includes 0.12" in repr(found)

@@ -195,3 +195,15 @@ def test_every_interval_follows_the_level(method):
     assert "Intervals are 50%." in repr(half)
     assert "50%" in half.plot("forest").axes[0].get_xlabel()
     assert "50%" in half.plot("regression").axes[0].get_ylabel()
+
+
+def test_a_skewed_covariates_reference_stays_among_its_values_and_levels_read_plainly():
+    frame = DATA.assign(dose=np.exp(4 * DATA.z - 5), arm=DATA.index % 2)
+    fit = mm.fit("case ~ log(dose) + site + C(arm)", frame, method="ml")
+    curve = fit.ratio_curve()
+    [reference] = curve.index[curve["upper"] == curve["lower"]]
+    assert reference == pytest.approx(frame.dose.median(), rel=0.1)
+    slope = fit.summary().loc["log(dose)", "estimate"]
+    np.testing.assert_allclose(curve["estimate"], (curve.index / reference) ** slope)
+    labels = [label.get_text() for label in fit.plot("forest").axes[0].get_yticklabels()]
+    assert labels == ["log(dose)", "site = b", "site = c", "arm = 1"]

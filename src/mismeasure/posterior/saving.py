@@ -1,5 +1,6 @@
 """A fit as text in each format, and as a folder of files."""
 
+import contextlib
 import json
 import tempfile
 from collections.abc import Callable
@@ -47,7 +48,8 @@ def save(fit: Fit, folder: Path) -> None:
         (draft / "fit.txt").write_text(f"{fit!r}\n", encoding="utf-8")
         if fit.summary()["estimate"].notna().all():
             for kind in fit.plot_kinds:
-                fit.plot(kind).savefig(draft / f"plot-{kind}.png", dpi=120)
+                with contextlib.suppress(InputError):  # as when usual values are in no category
+                    fit.plot(kind).savefig(draft / f"plot-{kind}.png", dpi=120)
         if fit.draws:
             fit.to_arviz().to_netcdf(str(draft / "draws.nc"), engine="h5netcdf")
         for stale in _earlier_files(folder):

@@ -45,7 +45,7 @@ def rounded(value: float, uncertainty: float) -> str:
         return "" if math.isnan(value) else str(value)
     if not 1e-6 < uncertainty < 1e7:
         return f"{value:.4g}"
-    return f"{value:.{max(0, 2 - math.floor(math.log10(uncertainty)))}f}"
+    return f"{value:z.{max(0, 2 - math.floor(math.log10(uncertainty)))}f}"
 
 
 def for_reading(summary: pd.DataFrame) -> pd.DataFrame:

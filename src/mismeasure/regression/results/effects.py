@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Changes = Mapping[str, float] | None
+_LEVEL = re.compile(r"(?:^|(?<=:))(C\()?([^:()\[\]]+)(?(1)\))\[T\.([^\]]*)\]")  # site[T.b]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +85,7 @@ def forest(methods: Mapping[str, Effects], per: Changes) -> "Figure":
 
     first = next(iter(methods.values()))
     labels = {
-        name: name if change == 1 else f"{name}, per {change:g}"
+        name: _LEVEL.sub(r"\2 = \3", str(name)) + f", per {change:g}" * (change != 1)
         for name, change in first.changes(per).items()
     }
     tables = {method: each.reported(per).rename(labels) for method, each in methods.items()}

@@ -93,9 +93,8 @@ class Ratios:
             raise InputError(
                 f"Name a continuous variable: {', '.join(columns) or 'there is none'}."
             )
-        if reference is None:  # rounded for the label, to a tenth of the spread or finer
-            digits = 1 - int(np.floor(np.log10(columns[term].std())))
-            reference = round(np.median(columns[term]), digits) + 0.0
+        if reference is None:
+            reference = _rounded_median(columns[term])
         if len(references := some_numbers("reference", reference)) > 1:
             raise InputError(f"`reference` must be one number, not {reference!r}.")
         return term, columns[term], float(references[0])
@@ -140,6 +139,13 @@ class Ratios:
     def _plot_forest(self, per: Changes = None) -> "Figure":
         fits = filter(None, [self._other("naive"), self])
         return effects.forest({each._estimator.title: each._effects for each in fits}, per)
+
+
+def _rounded_median(values: np.ndarray) -> float:
+    """For a label, so to a tenth of its distance from the nearer end of the data, or finer."""
+    low, median, high = np.quantile(values, [0.025, 0.5, 0.975])
+    room = min(median - low, high - median)
+    return round(median, 1 - int(np.floor(np.log10(room)))) + 0.0 if room else median
 
 
 def _ratio(structure: Structure, values: Values, rows: Rows, key: Array) -> Array:
