@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.polynomial.polynomial import polyval
 from scipy.special import roots_hermitenorm
 
 from mismeasure import laws
@@ -28,6 +29,14 @@ FIXED_RULES = (Rule(5), Rule(13), Rule(41), Rule(161), Rule(641), Rule(2561))
 CENTRED_RULES = (Rule(5, 2), Rule(11, 5), Rule(31, 10), Rule(121, 30), Rule(481, 60))
 POISSON_RULES = (Rule(3, 1), Rule(7, 3), *CENTRED_RULES[2:])
 GENTLE_RULES = (Rule(5), Rule(9, 4), *CENTRED_RULES[2:])  # where rows seldom peak far from 0
+
+_EXP = (1, 1, 1 / 2, 1 / 6, 1 / 24)
+# Of tⁱaʲ from i = j = 1, in log E exp(−a·Σ t^(n/2 − 1)·εⁿ/n!), where the sum is from n = 3.
+_LAPLACE_SERIES = (
+    (-1 / 8, 5 / 24),
+    (-1 / 48, 11 / 48, -25 / 48, 5 / 16),
+    (-1 / 384, 223 / 1920, -515 / 576, 1373 / 576, -985 / 384, 1105 / 1152),
+)
 
 
 @functools.cache
@@ -88,6 +97,8 @@ def logistic_normal(mean: Array, spread: Array, order: int) -> tuple[Array, Arra
 
 def poisson_normal(count: Numbers, rate: Array, spread: Array, rule: Rule) -> tuple[Array, Array]:
     """E exp(count·δ − rate·exp(δ)) for δ = spread·ε, as exp(log)·factor, with no logs taken."""
+    if rule.order <= 3:  # a series is both faster and closer than so few nodes
+        return _poisson_laplace(count, rate, spread**2)
     y, usual, s = jax.lax.stop_gradient((count, rate, spread))
 
     def step(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -110,6 +121,28 @@ def poisson_normal(count: Numbers, rate: Array, spread: Array, rule: Rule) -> tu
         return weight * sum(jnp.exp(jnp.minimum(each, 100)) for each in sides)
 
     return count * spread * peak - there - peak**2 / 2, width * _sum_of_pairs(rule.order, 1, pair)
+
+
+def _poisson_laplace(count: Numbers, rate: Array, variance: Array) -> tuple[Array, Array]:
+    """Laplace's method with three more terms, at one exp a row.
+
+    Two of Halley's steps find the peak, δ = variance·k. There δ has a variance t, and the count
+    gives a share a of its precision. The error is of order t⁴.
+    """
+
+    def step(k: Numbers, mean: Array, longest: float) -> Array:
+        slope, bend = count - mean - k, 1 + variance * mean
+        least = variance * jnp.abs(slope) * bend / longest
+        return slope * bend / jnp.maximum(bend**2 + variance**2 * mean * slope / 2, least)
+
+    k = step(0.0, rate, 3.0)
+    mean = rate * jnp.exp(variance * k)
+    move = step(k, mean, 0.5)
+    k, mean = k + move, mean * polyval(variance * move, _EXP)
+    width = jax.lax.rsqrt(1 + variance * mean)
+    a, t = 1 - width**2, jnp.minimum(variance * width**2, 1)  # beyond 1 the series is of no use
+    series = a * sum(t**i * polyval(a, each) for i, each in enumerate(_LAPLACE_SERIES, 1))
+    return variance * k * (count - k / 2) - mean + series, width
 
 
 def _sum_of_pairs(order: int, centre: Numbers, pair: Callable[[Numbers, Numbers], Array]) -> Array:
