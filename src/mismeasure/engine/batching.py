@@ -299,9 +299,12 @@ def over_datasets(
     """
     width = 1 if alone else lanes(work, 32 if on_cpu() else 4096)
     effort = Effort.worth(work, alone)
+    # A CPU runs them no faster side by side, and `vmap` adds to the tracing and the compiling.
+    mapping = Mapping.IN_TURN if on_cpu() else Mapping.TOGETHER
 
     def run(width: int, *chunk: PyTree) -> Result:
-        return batched(function, *static, width=width, effort=effort, alone=alone)(*chunk)
+        call = batched(function, *static, width=width, effort=effort, alone=alone, mapping=mapping)
+        return call(*chunk)
 
     return functools.partial(in_chunks, run, width)
 

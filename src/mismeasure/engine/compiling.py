@@ -26,12 +26,13 @@ _LOOKING_UP = threading.Lock()
 class Effort(enum.Enum):
     """XLA's optimisation level on a CPU, and whether it uses its newer emitters.
 
-    The older ones compile in half the time, but fail to vectorise some loops.
+    The older ones compile in half the time, but fail to vectorise some loops. Higher levels
+    run no faster.
     """
 
     LEAST = (0, False)
-    SOME = (2, False)
-    MOST = (1, True)  # higher levels run no faster
+    SOME = (1, False)
+    MOST = (1, True)
 
     @classmethod
     def worth(cls, work: int, alone: bool) -> "Effort":
@@ -122,11 +123,10 @@ def _options(signature: Signature) -> Options:
     if signature.device.platform != "cpu":
         return {}
     level, newer = signature.effort.value
-    if not _is_option("xla_cpu_use_fusion_emitters", False):  # then there are only the newer
-        level = min(level, 1)
     options: Options = {
         "xla_backend_optimization_level": level,
         "xla_cpu_use_fusion_emitters": newer,
+        "xla_cpu_parallel_codegen_split_count": 4,  # the usual 32 pieces cost a tenth more
         "xla_cpu_prefer_vector_width": 512,  # where the processor has it
         # The YNNPACK library suits large matrices, and halves the speed of small ones.
         "xla_cpu_experimental_ynn_fusion_type": "",
