@@ -217,7 +217,7 @@ def test_a_model_follows_the_variables_it_reads_and_compiles_only_then(name, mon
         move(centre)
         found = mm.sample(models[name]).summary().loc["x"]
         assert found["estimate"] == pytest.approx(centre, abs=4 * found["mcse"])
-    monkeypatch.setattr(compiling, "_compile", lambda _: pytest.fail("it compiled again"))
+    monkeypatch.setattr(compiling, "_lower", lambda _: pytest.fail("it compiled again"))
     again = mm.sample(mm.Model(models[name].logdensity, models[name].init))
     assert again.summary().loc["x"].equals(found)
 
@@ -227,5 +227,5 @@ def test_a_copy_such_as_a_dask_worker_gets_with_each_chunk_compiles_nothing(monk
     first = mm.sample(model, 1.0)
     copy = cloudpickle.loads(cloudpickle.dumps(model))
     assert copy.logdensity is not model.logdensity
-    monkeypatch.setattr(compiling, "_compile", lambda _: pytest.fail("it compiled again"))
+    monkeypatch.setattr(compiling, "_lower", lambda _: pytest.fail("it compiled again"))
     assert mm.sample(copy, 1.0).summary().equals(first.summary())

@@ -84,7 +84,6 @@ def test_proposals_have_the_density_that_they_are_weighed_by(size, share, float6
 @pytest.fixture
 def as_if_on_an_accelerator(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(batching, "workers", lambda: 1)  # LAPACK is still what finds eigenvalues
     monkeypatch.setattr(driver, "WIDEST", 4)
     monkeypatch.setattr(driver, "NARROWING", 2)
 
@@ -185,6 +184,15 @@ def test_a_function_is_mapped_over_every_data_set(count, alone):
     rows = np.random.default_rng(0).normal(size=(count, 5))
     squares = batching.over_datasets(jnp.power, 2.0, work=5, alone=alone)(rows)
     np.testing.assert_allclose(squares, 2**rows, rtol=1e-14)
+
+
+def test_a_cpu_in_an_accelerators_place_hands_lapack_no_batch(as_if_on_an_accelerator, float64):
+    """Two such batches at once would hang."""
+    matrices = np.arange(1.0, 6)[:, None, None] * np.array([[2.0, 1], [1, 2]])
+    program = jax.jit(jax.vmap(linalg.eigh))
+    np.testing.assert_allclose(program(matrices)[0], np.outer(np.arange(1, 6), [1, 3]))
+    [call] = [line for line in program.lower(matrices).as_text().splitlines() if "lapack" in line]
+    assert "tensor<5x" not in call
 
 
 def test_chunks_are_spread_over_several_devices():

@@ -18,7 +18,7 @@ from jax import Array
 from tqdm import tqdm
 
 from mismeasure.engine.base import PyTree
-from mismeasure.engine.compiling import Effort, Mapping, Signature, compiled
+from mismeasure.engine.compiling import Effort, Mapping, Signature, compiled, get_ready
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -149,15 +149,7 @@ def on_device(function: Callable[..., Result], *static: Hashable) -> Callable[..
     return call
 
 
-def batched(
-    function: Callable[..., PyTree],
-    *static: Hashable,
-    width: int,
-    effort: Effort = Effort.SOME,
-    alone: bool = False,
-    stay: bool = False,
-    mapping: Mapping = Mapping.TOGETHER,
-) -> Callable[..., PyTree]:
+class batched:
     """Compile `function(*static, *one data set)`, and apply it to `width` data sets at a time.
 
     The last call is padded. XLA's rounding depends on shapes, so a fixed width keeps a data
@@ -165,22 +157,40 @@ def batched(
     on an accelerator, padding and all.
     """
 
-    def call(*batch: PyTree) -> PyTree:
-        (leaves, structure), pieces = jax.tree.flatten(batch), []
-        size = len(leaves[0])
-        shapes = tuple(((width, *leaf.shape[1:]), leaf.dtype) for leaf in leaves)
-        signature = Signature(
-            function, static, structure, shapes, effort, alone, _device(), mapping
-        )
+    def __init__(
+        self,
+        function: Callable[..., PyTree],
+        *static: Hashable,
+        width: int,
+        effort: Effort = Effort.SOME,
+        alone: bool = False,
+        stay: bool = False,
+        mapping: Mapping = Mapping.TOGETHER,
+    ) -> None:
+        self._program, self._manner = (function, static), (effort, alone)
+        self._width, self._stay, self._mapping = width, stay, mapping
+
+    def _flatten(self, batch: PyTree) -> tuple[list[PyTree], Signature]:
+        leaves, structure = jax.tree.flatten(batch)
+        shapes = tuple(((self._width, *leaf.shape[1:]), leaf.dtype) for leaf in leaves)
+        manner = *self._manner, _device(), self._mapping
+        return leaves, Signature(*self._program, structure, shapes, *manner)
+
+    def ahead(self, *batch: PyTree, is_certain: bool = True) -> PyTree | None:
+        """`get_ready` for a batch of these shapes."""
+        with jax.enable_x64(True):
+            return get_ready(self._flatten(batch)[1], is_certain)
+
+    def __call__(self, *batch: PyTree) -> PyTree:
+        (leaves, signature), pieces = self._flatten(batch), []
+        size, width = len(leaves[0]), self._width
         for first in range(0, size, width):
             own = leaves if size == width else _one_call(leaves, first, width)
             pieces.append(_call(signature, own, min(width, size - first)))
-        if stay and not on_cpu():
+        if self._stay and not on_cpu():
             return concatenate(pieces)
         joined = concatenate(to_host(pieces))
         return take(joined, slice(size)) if size % width else joined
-
-    return call
 
 
 def _one_call(leaves: list[PyTree], first: int, width: int) -> list[PyTree]:

@@ -1,17 +1,17 @@
 """Compile a function of one data set for a batch of fixed shape, once, and no harder than pays."""
 
+import contextlib
 import enum
 import functools
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.stages import Compiled
+from jax.stages import Compiled, Lowered
 
 from mismeasure.engine.base import PyTree
 from mismeasure.engine.store import Options, compile_or_load
@@ -62,20 +62,63 @@ class Signature(NamedTuple):
     mapping: Mapping = Mapping.TOGETHER
 
 
+class _Program:
+    """Each step is taken once, by the first thread that needs it."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature, self.lock = signature, threading.Lock()
+        self.lowered: Lowered | None = None
+        self.code: Compiled | None = None
+
+    def lower(self) -> Lowered | None:
+        """None if that was done before."""
+        with self.lock:
+            if self.code is not None or self.lowered is not None:
+                return None
+            self.lowered = _lower(self.signature)
+            return self.lowered
+
+    def compile(self) -> Compiled:
+        self.lower()
+        with self.lock:
+            if self.code is None:
+                assert self.lowered is not None
+                options, device = _options(self.signature), self.signature.device
+                self.code, self.lowered = compile_or_load(self.lowered, options, device), None
+            return self.code
+
+
+_program = functools.lru_cache(maxsize=256)(_Program)
+
+
 def compiled(signature: Signature) -> Compiled:
     """The program takes the list of leaves, and how many of their rows are not padding."""
     with _LOOKING_UP:
-        compiling, program = _program(signature)
-    with compiling:  # or two threads would each compile it
-        return program()
+        program = _program(signature)
+    return program.compile()
 
 
-@functools.lru_cache(maxsize=256)
-def _program(signature: Signature) -> tuple[AbstractContextManager, Callable[[], Compiled]]:
-    return threading.Lock(), functools.cache(lambda: _compile(signature))
+def get_ready(signature: Signature, is_certain: bool) -> PyTree | None:
+    """Trace a program and, if it is certain to be called, compile it on another thread.
+
+    Tracing needs the interpreter and XLA does not, so the next program can be traced meanwhile.
+    Returns the shapes of its results, or None if it was traced before.
+    """
+    with _LOOKING_UP:
+        program = _program(signature)
+    if (lowered := program.lower()) is None:
+        return None
+
+    def compile_quietly() -> None:
+        with contextlib.suppress(Exception), jax.enable_x64(True):  # a call will raise it again
+            program.compile()
+
+    if is_certain:
+        threading.Thread(target=compile_quietly).start()
+    return lowered.out_info
 
 
-def _compile(signature: Signature) -> Compiled:
+def _lower(signature: Signature) -> Lowered:
     function, static, structure, shapes, *_ = signature
     _make_room_for_code()
 
@@ -97,7 +140,7 @@ def _compile(signature: Signature) -> Compiled:
     # Philox has no loop, so it is twice as fast as the default generator to run and to compile.
     with ONE_AT_A_TIME, jax.default_prng_impl("philox4x32"):
         traced = program.trace([jax.ShapeDtypeStruct(*each) for each in shapes], np.int32(0))
-    return compile_or_load(traced.lower(), _options(signature), signature.device)
+    return traced.lower()
 
 
 def _in_turn(function: Callable[..., PyTree], leaves: list[jax.Array], count: jax.Array) -> PyTree:

@@ -158,9 +158,7 @@ class _Attempt:
             return 80 * (self.work + 400 * self.sampler.sequential)
         return self.work * (30 if stage is stages.begin else 2)
 
-    def _call(
-        self, function: Callable[..., PyTree], *static: Hashable, width: int
-    ) -> Callable[..., PyTree]:
+    def _call(self, function: Callable[..., PyTree], *static: Hashable, width: int) -> batched:
         effort = Effort.worth(self._cost(function), self.run.alone)
         # A block of proposals fills a core's vectors by itself.
         in_turn = on_cpu() and not self.sampler.sequential
@@ -180,10 +178,19 @@ class _Attempt:
             stages.begin, locate, sampler.start, self.model, self.run.chains, width=width
         )
 
+        auditor = self._call(stages.audit, self.model, width=width)
+
         def audit(reported: PyTree) -> np.ndarray:
-            return to_host(self._call(stages.audit, self.model, width=width)(reported, data))[:size]
+            return to_host(auditor(reported, data))[:size]
 
         with progress(None, "draws", shown=self.run.alone) as bar:
+            if shapes := begin.ahead(data, *settings):
+                if self.model.refined():
+                    auditor.ahead(shapes[2], data)
+                counts = np.zeros((size, 3), int)
+                self._runner(width).ahead(
+                    data, shapes[0], counts, is_certain=not self.model.refined()
+                )
             state, status, probes = begin(data, *settings)
             parameters = probes.shape[-1]
             result = self._blank(np.array(status)[:size], parameters)
@@ -238,11 +245,12 @@ class _Attempt:
         """Blocks in a call. One data set at a time is slow work, and Ctrl-C waits for a call."""
         return 1 if width == 1 else BLOCKS_PER_CALL
 
+    def _runner(self, width: int) -> batched:
+        static = self.sampler.advance, self.sampler.adapt, self.model, self._room(width)
+        return self._call(stages.run, *static, width=width)
+
     def _advance(self, group: _Group, blocks: int, bar: tqdm) -> None:
-        room, sampler = self._room(group.width), self.sampler
-        run = self._call(
-            stages.run, sampler.advance, sampler.adapt, self.model, room, width=group.width
-        )
+        room, sampler, run = self._room(group.width), self.sampler, self._runner(group.width)
         while group.blocks < blocks:
             warming = min(group.warming, room)
             spare = room - warming if room == 1 else room * (warming == group.warming)

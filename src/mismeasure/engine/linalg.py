@@ -66,11 +66,17 @@ def _eigh(matrix: Array) -> tuple[Array, Array]:
     return values, vectors
 
 
+def _eigh_where_it_runs(matrix: Array) -> tuple[Array, Array]:
+    """Nothing is swept here, so a CPU in an accelerator's place must still take them in turn."""
+    looped = jax.custom_batching.sequential_vmap(_eigh)
+    return jax.lax.platform_dependent(matrix, cpu=looped, default=_eigh)
+
+
 _qr = _either(lambda matrix: jnp.linalg.qr(matrix, mode="r"), _householder)
 _invert_upper = _either(lambda upper: solve_triangular(upper, jnp.eye(len(upper))), _gauss_jordan)
 inverse = _either(jnp.linalg.inv, _gauss_jordan)
 cholesky = _either(jnp.linalg.cholesky, _cholesky)
-eigh = _either(_eigh, _eigh)
+eigh = _either(_eigh, _eigh_where_it_runs)
 
 
 def triangle(matrix: Array) -> Array:
