@@ -60,7 +60,8 @@ def _examine(
     blocks = [block._replace(latent=None) for block in blocks]
     if not on_cpu():  # every row is examined, since each new shape would be compiled
         return take(to_host(on_device(_each, function, static)(blocks)), rows)
-    step = max(1, 2**15 // _numbers(blocks))  # a few data sets at a time stay in the cache
+    # More at a time would leave the cache, and fewer would keep other threads waiting for the GIL.
+    step = max(1, 2**17 // _numbers(blocks))
     with np.errstate(all="ignore"):  # a chain that never moved gives NaN, and fails every check
         return concatenate(
             [

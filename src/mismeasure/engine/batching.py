@@ -167,14 +167,15 @@ class batched:
         stay: bool = False,
         mapping: Mapping = Mapping.TOGETHER,
     ) -> None:
-        self._program, self._manner = (function, static), (effort, alone)
-        self._width, self._stay, self._mapping = width, stay, mapping
+        self._width, self._stay = width, stay
+        self._signature = functools.partial(
+            Signature, function, static, effort=effort, alone=alone, mapping=mapping
+        )
 
     def _flatten(self, batch: PyTree) -> tuple[list[PyTree], Signature]:
         leaves, structure = jax.tree.flatten(batch)
         shapes = tuple(((self._width, *leaf.shape[1:]), leaf.dtype) for leaf in leaves)
-        manner = *self._manner, _device(), self._mapping
-        return leaves, Signature(*self._program, structure, shapes, *manner)
+        return leaves, self._signature(structure, shapes, device=_device())
 
     def ahead(self, *batch: PyTree, is_certain: bool = True) -> PyTree | None:
         """`get_ready` for a batch of these shapes."""
