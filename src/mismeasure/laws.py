@@ -142,6 +142,8 @@ class Response(NamedTuple):
     lower: Numbers
     upper: Numbers = None
     entry: Numbers = None
+    trials: Numbers = None  # of a count of successes
+    stratum: Numbers = None  # the number of the row's baseline hazard
 
     @property
     def is_exact(self) -> Numbers:
@@ -166,7 +168,7 @@ def censored_log_likelihood(
         closed = jnp.isfinite(bound)
         return jnp.where(closed, (jnp.where(closed, bound, 0) - location) * (1 / scale), 0)
 
-    lower, upper, entry = response
+    lower, upper, entry, *_ = response
     low = standard(lower)
     total = law.log_pdf(low) - log(1.0 * jnp.asarray(scale))
     if upper is not None:

@@ -43,7 +43,7 @@ EXPECTED = {
     "humped_hazard": ("", "loglogistic"),
     "impossible_specificity": ("", "specificity"),
     "error_in_proportion": ("multiplicative", ""),
-    "only_cases_validated": ("", "without regard to the outcome"),
+    "only_cases_validated": ("two_phase=True", ""),
 }
 SLOW = {
     "lognormal_below_a_limit": ("mixture", ""),

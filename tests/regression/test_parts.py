@@ -20,7 +20,8 @@ from mismeasure.regression.outcomes import FAMILIES
 from mismeasure.regression.parts import Labels
 
 pytestmark = pytest.mark.usefixtures("float64")
-each_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+WITH_DENSITIES = [each.with_baselines(0, needs_density=True) for each in FAMILIES.values()]
+each_family = pytest.mark.parametrize("family", WITH_DENSITIES, ids=FAMILIES)
 GRID = np.linspace(-25, 25, 20_001)
 DATA = linear_data(n=64, m=16)
 POSITIVE = DATA.assign(**np.exp(DATA[["w", "w2", "x"]] / 3))
@@ -31,7 +32,7 @@ TERMS += ["me(w, w2, shifts=True, by=site, distribution='mixture')"]
 
 def own_values(family):
     declared = family.parameters(Labels())
-    return {slot: jnp.full(len(own.names), 0.8) for slot, own in declared.items()}
+    return {slot: jnp.linspace(0.8, -0.8, len(own.names)).sort() for slot, own in declared.items()}
 
 
 def draws_of(family, eta, seed=0):
@@ -42,7 +43,7 @@ def draws_of(family, eta, seed=0):
 def test_a_density_normalises_and_its_draws_match_it(family):
     drawn = draws_of(family, jnp.full(20_000, 0.7))
     is_count = np.all(drawn % 1 == 0)
-    at = np.arange(2.0 if family.is_binary else 400.0) if is_count else GRID
+    at = np.arange(family.categories or 400.0) if is_count else GRID
     response = Response(at)
     logs = family.log_density(own_values(family), response, 0.7) + family.log_constant(response)
     widths = 1 if is_count else np.gradient(np.exp(at) if family.is_positive else at)
@@ -69,7 +70,7 @@ def with_outcome(family, frame):
 
 
 def left_side(family):
-    return "Surv(y, seen)" if family.name == "logistic" else "y"
+    return "Surv(y, seen)" if family.name in ("logistic", "cox") else "y"
 
 
 def at_start(formula, frame, **arguments):
@@ -86,7 +87,7 @@ def test_a_family_agrees_with_a_latent_variable_on_a_grid(family):
     ours = jax.jit(likelihood.by_unit, static_argnums=(0, 1))(
         model.structure, FINE_RULE, values, data.rows
     )
-    x, (intercept, slope) = GRID[8000:12001:4, None], values["coefficients", -1]
+    x, (*_, intercept, slope) = GRID[8000:12001:4, None], [0, *values["coefficients", -1]]
     logs = stats.norm.logpdf(x, values["exposure", 0], values["exposure_sd", 0])
     logs = logs + stats.norm.logpdf(frame.w, x, 0.5)
     logs += model.structure.outcome.log_density(values, data.rows.response, intercept + slope * x)
@@ -101,7 +102,7 @@ def test_draws_of_true_values_match_the_likelihood(term):
 
     def complete_score(key):
         latents, category = draw_truth(structure, values, rows, key, outcome=True)
-        design = structure.design(rows.given(category), latents)
+        design = structure.design(structure.given(rows, category), latents)
         residual = rows.response.lower - values["coefficients", -1] @ design
         return design @ residual / values["sigma", -1] ** 2
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from mismeasure.errors import InputError
 from mismeasure.formulas.expressions import Expression, called
 from mismeasure.formulas.grammar import bind_arguments
 from mismeasure.laws import Censoring, Response
@@ -15,7 +16,9 @@ _CALLS: dict[str | None, Callable[..., dict[str, Expression | None]]] = {
     "Surv": lambda time, event=None, *, entry=None: locals(),
     "Censored": lambda value, *, left=None, right=None: locals(),
     "Interval": lambda lower, upper, *, entry=None: locals(),
+    "Binomial": lambda successes, trials: locals(),
 }
+_SPELL = lambda entry, time, event, /: locals()  # noqa: E731  (as R has it)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +34,8 @@ class LeftSide:
         kind = called(expression.tree)
         if kind is None or kind not in _CALLS:
             return cls(str(expression), "plain", {"value": expression})
-        parts = bind_arguments(_CALLS[kind], expression.tree)
+        is_spell = kind == "Surv" and len(expression.tree.args) == 3  # type: ignore[attr-defined]
+        parts = bind_arguments(_SPELL if is_spell else _CALLS[kind], expression.tree)
         return cls(str(expression), kind, {role: part for role, part in parts.items() if part})
 
     @property
@@ -47,6 +51,8 @@ class LeftSide:
 
 def read_bounds(outcome: LeftSide, table: Table, positive: str | None = None) -> Response:
     """With NaN in `lower` where a row has no outcome. `positive` names a family that needs that."""
+    if outcome.kind == "Binomial":
+        raise InputError(f"{outcome.text} is for the binomial family.")
     xp, (lower, upper) = table.xp, _bounds(outcome, table, bool(positive))
     if positive:
         least = xp.where(lower > -np.inf, lower, upper)
@@ -147,7 +153,7 @@ def tie_across_rows(*times: np.ndarray) -> list[np.ndarray]:
 
 def says_nothing(response: Response) -> np.ndarray:
     """Rows that exit at their entry, or whose bounds exclude no value."""
-    lower, upper, entry = response
+    lower, upper, entry, *_ = response
     if upper is None:
         return lower.__array_namespace__().zeros(len(lower), bool)
     start = -np.inf if entry is None else entry

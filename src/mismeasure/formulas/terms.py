@@ -44,8 +44,12 @@ def parse_covariates(text: str, argument: str) -> Terms:
     if not isinstance(parsed, SimpleFormula):
         raise InputError(f"`{argument}` must be one-sided, such as '~ age + sex', not {text!r}.")
     terms, factors = rewrite(parsed)
-    if {"me", "mc", "offset"} & {called(n) for f in factors.values() for n in ast.walk(f.tree)}:
-        raise InputError(f"`{argument}` takes only error-free terms: no me(), mc() or offset().")
+    if {"me", "mc", "mi", "offset", "strata"} & {
+        called(n) for f in factors.values() for n in ast.walk(f.tree)
+    }:
+        raise InputError(
+            f"`{argument}` takes only error-free terms: no me(), mc(), mi() or offset()."
+        )
     return terms, factors
 
 

@@ -35,6 +35,7 @@ class Parameters(NamedTuple):
     shared_keys: Sequence[str] = ()  # for each, a further key that it may share with others
     is_hidden: bool = False  # from the summary. Its default prior then holds under every method
     is_derived: bool = False  # from other slots, so that it has no coordinates of its own
+    reaches_edge: bool = False  # whether an estimate at the end of its range is an answer
 
 
 def static_field(**arguments: Any) -> Any:

@@ -22,9 +22,10 @@ from mismeasure.regression.estimators.bayes import SAMPLERS
 from mismeasure.regression.formula.encoded import Encoded, encode
 from mismeasure.regression.formula.events import eventless_groups
 from mismeasure.regression.formula.padding import Batch
-from mismeasure.regression.formula.parser import Formula, parse_formula
+from mismeasure.regression.formula.parser import Formula, Roles, parse_formula
 from mismeasure.regression.formula.priors import GivenPriors, only_fixed
 from mismeasure.regression.formula.regular import encode_regular, goes_by_row
+from mismeasure.regression.measurement.misclassified import ROLES
 from mismeasure.regression.review import Chooser, Review
 from mismeasure.tables.table import Table, as_columns, replicates_table
 
@@ -53,6 +54,11 @@ class RegressionAnalysis(Analysis):
         exposure: str | None = None,
         options: object = None,
         as_written: bool = False,
+        id: str | None = None,
+        counts: str | None = None,
+        weights: str | None = None,
+        cluster: str | None = None,
+        strata: str | None = None,
         level: float = 0.95,
         derive: Mapping[str, Estimand] | None = None,
         ess: int = 1000,
@@ -66,7 +72,7 @@ class RegressionAnalysis(Analysis):
             settings.one_of("sampler", sampler, SAMPLERS),
         )
         return cls(
-            parse_formula(formula, exposure),
+            parse_formula(formula, exposure, Roles(id, counts, weights, cluster, strata)),
             family,
             settings.one_of("effects", effects, ("time", "hazard")),
             {key: read_prior(key, value) for key, value in as_mapping(priors).items()},
@@ -152,6 +158,10 @@ class RegressionAnalysis(Analysis):
         calibrated = any(term.part().uses_covariates for term in self.formula.measured)
         if calibrated and self.formula.covariates and self.estimator.models_error:
             return "Calibrated error now depends on the covariates. Use a new folder."
+        if any(
+            key.startswith(ROLES) for key in self.priors.keys() - only_fixed(self.priors).keys()
+        ):
+            return "Priors on accuracy now keep it above chance. Use a new folder."
         if not self.as_written:
             return "Fits now test their assumptions. To fit as before, add as_written=True."
         return None
@@ -194,7 +204,7 @@ class RegressionAnalysis(Analysis):
             shown = encoded.structure.shown(datasets.priors, slots)
             summary = found.summary[:, shown]
             if derived := self.estimands.functions:
-                scales = wald.Scales.of(take(datasets.priors, 0), slots)
+                scales = wald.Scales.of(encoded.structure, take(datasets.priors, 0), slots)
                 own = self.estimands.summarise(found, names, shown, scales)
                 names, summary = [*names, *derived], np.hstack([summary, own])
             estimates.record(groups, names, summary, found.status)

@@ -13,7 +13,9 @@ from jax import Array
 
 from mismeasure.posterior.parameters import Starts, Support, Values, constrain
 from mismeasure.posterior.priors import Priors
+from mismeasure.regression.outcomes.location_scale import SIGMA
 from mismeasure.regression.parts import COEFFICIENTS
+from mismeasure.regression.random_effects import SDS
 from mismeasure.regression.structure import Structure
 
 
@@ -37,32 +39,62 @@ class Attenuation(NamedTuple):
         return self.average(signal / (signal + jnp.mean(error_sd**2) * self.noise))
 
 
+class Means(NamedTuple):
+    design: Array  # the outcome's
+    exposure: Array  # of the first discrete term's exposure model
+    offset: Array
+    covariance: Array  # of the columns of the continuous terms' exposure model
+
+
 class Coordinates(NamedTuple):
     starts: Starts
     attenuations: dict[int, Attenuation]
     exposure_projection: Array  # of the exposure model's columns, as in `Whitening`
     offset_projection: Array
+    means: Means | None = None  # where a part asks for them
 
-    def locate(self, structure: Structure, priors: Priors, position: Array) -> tuple[Values, Array]:
+    def locate(
+        self, structure: Structure, priors: Priors, position: Array, is_bayesian: bool
+    ) -> tuple[Values, Array]:
         """The parameters at `position`, and the log Jacobian up to a constant."""
         raw = priors.unpack(structure.sampled, position, fixed=False)
         for j in self.attenuations:
             raw = self._from_spread_and_odds(structure, priors, raw, j)
+        ridge = structure.ridge if is_bayesian else None
 
         values, log_jacobian = {}, jnp.zeros(())
         for slot in structure.sampled:
             start = self.starts[slot]
             values[slot], change = constrain(raw[slot], priors.limits[slot], start)
-            log_jacobian += change
+            log_jacobian += 0 if ridge and slot == ridge.accuracy else change
             real = priors.limits[slot].are(Support.REAL)
             if start.whitening is None and real.any():
                 values[slot] += real * (start.value + start.unit * raw[slot])
             elif start.whitening is not None and slot != COEFFICIENTS:
                 origin, spread, projection = start.whitening
                 values[slot] += origin + spread @ raw[slot] - projection @ values[slot]
-        joint, change = structure.exposure.constrained(values)
-        values[COEFFICIENTS], own = self._coefficients(structure, priors, values, raw)
-        return values | joint, log_jacobian + change + own
+
+        def apply(found: tuple[Values, Array | float]) -> None:
+            nonlocal values, log_jacobian
+            values, log_jacobian = values | found[0], log_jacobian + found[1]
+
+        apply(structure.exposure.constrained(values))
+        means = self.means
+        for part in structure.latent if means else ():
+            apply(part.located(values, self.starts, structure.exposure, means.covariance))  # type: ignore[union-attr]
+        apply(self._coefficients(structure, priors, values, raw))
+        if means and ridge:
+            own = ridge.accuracy
+            apply(ridge.corrected(values, raw[own], priors.limits[own], means[:2]))
+        for error, _ in structure.discrete:
+            apply(error.constrained(values))
+        if means and not structure.outcome.has_intercept:
+            centre = values[COEFFICIENTS] @ means.design + means.offset
+            apply(structure.outcome.located(values, self.starts, centre))
+        if effects := structure.effects:
+            is_free = not (is_bayesian or priors.limits[SDS].are(Support.FIXED).any())
+            values |= effects.unbounded(raw, self.starts) if is_free else effects.with_root(values)
+        return values, log_jacobian
 
     def _from_spread_and_odds(
         self, structure: Structure, priors: Priors, raw: Values, j: int
@@ -73,15 +105,14 @@ class Coordinates(NamedTuple):
         """
         exposure, error = structure.exposure.sd(j), structure.measurements[j].sd
         free, fixed, kinds = (Support.ABOVE,), (Support.FIXED,), priors.limits[error].kinds
-        if priors.limits[exposure].kinds != free or kinds not in (free, fixed):
+        if error not in raw or priors.limits[exposure].kinds != free or kinds not in (free, fixed):
             return raw
         spread, odds = (
             (raw[exposure], raw[error]) if kinds == free else (jnp.zeros(1), raw[exposure])
         )
-        sigma = structure.outcome_slots[-1]
-        if structure.outcome.is_linear and priors.limits[sigma].kinds == free:
-            shift = self._room_for_sigma(structure, raw, j, spread - odds - raw[sigma])
-            odds, raw = odds + shift, raw | {sigma: raw[sigma] - shift}
+        if structure.outcome.is_linear and priors.limits[SIGMA].kinds == free:
+            shift = self._room_for_sigma(structure, raw, j, spread - odds - raw[SIGMA])
+            odds, raw = odds + shift, raw | {SIGMA: raw[SIGMA] - shift}
         _, _, start, blend = self.attenuations[j]
         change = spread - blend / 2 * jnp.log(start * jnp.exp(2 * odds) + 1 - start)
         return raw | {exposure: change + odds, error: change}
@@ -104,12 +135,12 @@ class Coordinates(NamedTuple):
         ) / attenuation.at_start
         unseen = self.starts[structure.exposure.sd(j)].value ** 2 * (1 - attenuation.at_start)
         unseen *= (1 - attenuation.reliability) ** (1 - attenuation.blend)  # W falls with the odds
-        ratio = unseen / self.starts[structure.outcome_slots[-1]].value ** 2
+        ratio = unseen / self.starts[SIGMA].value ** 2
         return jnp.log1p(jnp.exp(2 * log_growth) * slope**2 * ratio) / 2
 
     def _coefficients(
         self, structure: Structure, priors: Priors, values: Values, raw: Values
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Values, Array]:
         whitening, exposure = self.starts[COEFFICIENTS].whitening, structure.exposure
         assert whitening is not None
         unrestricted = priors.limits[COEFFICIENTS].are(Support.REAL)
@@ -129,4 +160,4 @@ class Coordinates(NamedTuple):
             if (k := structure.own_slope(j)) is not None:
                 moved = values[exposure.mean(j)] - self.starts[exposure.mean(j)].value
                 correction += coefficients[k] * (self.exposure_projection @ moved)
-        return coefficients - correction, log_jacobian
+        return {COEFFICIENTS: coefficients - correction}, log_jacobian

@@ -78,21 +78,22 @@ class Readings(NamedTuple):
 
 
 class Categories(NamedTuple):
-    """An `mc` term's readings and true values: 0, 1 or NaN."""
+    """A discrete term's readings and true values, as the numbers of its categories, or NaN."""
 
     reading: Numbers
     truth: Numbers
-    change: Numbers  # what the columns gain when the covariate goes from 0 to 1
     level: Numbers = None
+    known: Numbers = None  # (2, row): the sensitivity and specificity, if they differ by row
 
-    def tally(self) -> tuple[Numbers, Numbers]:
-        """How many validation rows are truly 1 and 0 at each level, and how many are read so."""
-        reading, truth = (each[..., None, :] for each in self[:2])
-        among = (truth == np.array([[1], [0]])) & (reading >= 0)
-        members = 1.0 * by_level(self.level, self.truth**0)
-        shape = *self.truth.shape[:-1], -1
-        count, right = (members @ each.mT for each in (among, among & (reading == truth)))
-        return count.reshape(shape), right.reshape(shape)
+    def tally(self, size: int, weight: Numbers) -> Numbers:
+        """(level, true category, category read): the weight of the validation rows."""
+        reading, truth = (x[..., None, None, :] == np.arange(size)[:, None] for x in self[:2])
+        return (by_level(self.level, 1.0 * weight)[..., None, :] * truth) @ (1.0 * reading).mT
+
+    def best(self, validated: bool = True) -> Numbers:
+        """As read, unless the row is `validated`."""
+        xp = self.truth.__array_namespace__()
+        return xp.where(xp.isnan(self.truth) | (not validated), self.reading, self.truth)
 
 
 class Curves(NamedTuple):
@@ -103,6 +104,8 @@ class Curves(NamedTuple):
     cubics: Numbers  # (power, from the third down; curve; interval of an even grid)
     knots: Numbers  # from `first`. A spline needs only one interval, and so no looking up
     jumps: Numbers  # (curve, knot), in the coefficient of the third power
+    edges: Numbers = None  # the least latent value above each step, if there are any
+    steps: Numbers = None  # (curve, edge)
 
     def weighted(self, weights: Numbers) -> "Curves":
         """Their sum, as one curve."""
@@ -126,7 +129,20 @@ class Curves(NamedTuple):
         for knot, jump in zip(self.knots, self.jumps.T, strict=True):
             beyond, jump = xp.maximum(along - knot, 0), jump.reshape(-1, *[1] * latent.ndim)
             value, slope = value + jump * beyond**3, slope + 3 * jump * beyond**2
+        if self.edges is not None:
+            for edge, step in zip(self.edges, self.steps.T, strict=True):
+                value = value + step.reshape(-1, *[1] * latent.ndim) * (latent >= edge)
         return value + slope * (latent - inside)
+
+
+class Sampling(NamedTuple):
+    """Each row's place in a survey's design. Clusters and strata are numbered from 0."""
+
+    cluster: Numbers
+    stratum: Numbers
+    clusters: Numbers  # in its stratum, with those whose rows are all left out
+    copies: Numbers  # how many clusters its own stands for
+    df: Numbers  # the data set's clusters less its strata
 
 
 class Rows(NamedTuple):
@@ -137,36 +153,51 @@ class Rows(NamedTuple):
     response: Response
     offset: Numbers = None
     readings: tuple[Readings, ...] = ()
-    categories: Categories | None = None
+    categories: tuple[Categories, ...] = ()
     curves: Curves | None = None
     share: Numbers = None  # how many rows each one stands for, once compressed
+    changes: Numbers = None  # (later state of the discrete covariates, column, row)
+    counts: Numbers = None  # how many identical rows each one stands for
+    weight: Numbers = None  # in a survey, scaled to a mean of 1. A unit's rows share theirs
+    sampling: Sampling | None = None
+    leader: Numbers = None  # the place of the row that stands for its unit, if units have several
+    effects: Numbers = None  # (random effect, row): what each one multiplies
 
-    def given(self, category: Numbers) -> "Rows":
-        """The rows as if the misclassified covariate were known to be `category`."""
-        if self.categories is None:
-            return self
-        by_row = category[..., None, :] if np.ndim(category) else category
-        return self._replace(
-            columns=self.columns + by_row * self.categories.change, categories=None
-        )
+    @property
+    def multiplicity(self) -> Numbers:
+        """How many times each row counts, whether or not it is used."""
+        counts, weight = (1 if each is None else each for each in (self.counts, self.weight))
+        return counts * weight
+
+    @property
+    def mass(self) -> Numbers:
+        """`used`, as a weight."""
+        is_plain = self.counts is None and self.weight is None
+        return self.used if is_plain else self.used * self.multiplicity
+
+    def among(self, chosen: Numbers) -> Numbers:
+        """These rows, as a weight."""
+        return self._replace(used=chosen).mass
+
+    @property
+    def total(self) -> Numbers:
+        """How many rows are used, with those that they stand for."""
+        return (self.used if self.counts is None else self.used * self.counts).sum(axis=-1)
+
+    @property
+    def leads(self) -> Numbers:
+        return self.leader == np.arange(self.leader.shape[-1])
 
     def without(self, dropped: Numbers) -> "Rows":
         """With these rows unused, and saying nothing of how often a category is misread."""
-        rows = self._replace(used=self.used & ~dropped)
-        if self.categories is None:
-            return rows
         xp = dropped.__array_namespace__()
-        reading, truth = (xp.where(dropped, xp.nan, each) for each in self.categories[:2])
-        return rows._replace(categories=self.categories._replace(reading=reading, truth=truth))
 
-    def at_best_guess(self, validated: bool = True) -> "Rows":
-        """With the misclassified covariate as read, unless it is `validated`, or else 0."""
-        if self.categories is None:
-            return self
-        xp, (reading, truth, *_) = self.used.__array_namespace__(), self.categories
-        return self.given(
-            xp.nan_to_num(xp.where(xp.isnan(truth) | (not validated), reading, truth))
-        )
+        def silenced(own: Categories) -> Categories:
+            reading, truth = (xp.where(dropped, xp.nan, each) for each in own[:2])
+            return own._replace(reading=reading, truth=truth)
+
+        categories = tuple(map(silenced, self.categories))
+        return self._replace(used=self.used & ~dropped, categories=categories)
 
 
 class Dataset(NamedTuple):
@@ -178,6 +209,16 @@ class Dataset(NamedTuple):
     stated: tuple[Numbers, ...] = ()  # quantiles of each τ, where a number or a prior gives it
     pattern: Numbers = None  # (pattern, row): rows alike in noise, if they can be compressed
     described: Numbers = None  # whether a row's columns are its own, if some are not
+
+    def without(self, dropped: Numbers) -> "Dataset":
+        """With these rows saying nothing at all."""
+        rows, kept = self.rows.without(dropped), ~dropped[..., None, :]
+        readings = tuple(
+            own if own.non_detects is None else own._replace(non_detects=own.non_detects * kept)
+            for own in rows.readings
+        )
+        replicates = tuple(own._replace(detected=own.detected & kept) for own in self.replicates)
+        return self._replace(rows=rows._replace(readings=readings), replicates=replicates)
 
 
 def by_row(values: Numbers, level: Numbers) -> Numbers:
@@ -193,7 +234,10 @@ def by_level(level: Numbers, values: Numbers) -> Numbers:
 
 
 def mean_over(used: Numbers, values: Numbers) -> Numbers:
+    """`used` marks rows, or weights them."""
     xp = used.__array_namespace__()
+    if used.dtype != bool:
+        return xp.sum(xp.where(used > 0, used * values, 0), axis=-1) / used.sum(-1).clip(1e-300)
     return xp.sum(xp.where(used, values, 0), axis=-1) / xp.maximum(used.sum(axis=-1), 1)
 
 

@@ -1,13 +1,16 @@
 """A quick look at one data set, by moments and one plain fit, on which assumptions are tested."""
 
+import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from mismeasure.laws import Numbers
 from mismeasure.posterior.parameters import Support, Values
+from mismeasure.regression import two_phase
 from mismeasure.regression.assumptions.base import Assumption, Sequential, Test, centred
 from mismeasure.regression.assumptions.readings import Errors
 from mismeasure.regression.dataset import Dataset, mean_over
@@ -15,15 +18,33 @@ from mismeasure.regression.exposures.normal import LEAST_RELIABILITY
 from mismeasure.regression.measurement.identification import SHARES
 from mismeasure.regression.parts import COEFFICIENTS
 from mismeasure.regression.preparation import first_guess
-from mismeasure.regression.refitting import Refitter, partial_derivative
+from mismeasure.regression.refitting import refitter_for
+from mismeasure.regression.refitting.base import partial_derivative
 from mismeasure.regression.structure import Structure
 
 
 def examine(
     structure: Structure, assumptions: tuple[Assumption, ...], dataset: Dataset
 ) -> list[Test | None]:
-    seen = Examination(structure, dataset)
-    return [each.test(seen) for each in assumptions]
+    """A person's readings are looked at once, however many rows they have."""
+    structure = dataclasses.replace(structure, effects=None)
+    seen = once = Examination(structure, dataset)
+    if structure.is_shared:
+        once = Examination(structure, dataset.without(~dataset.rows.leads))
+    return [each.test(seen if each.of_every_row else once) for each in assumptions]
+
+
+def validation_weights(structure: Structure, dataset: Dataset) -> Array | None:
+    """One over the chance of being validated on the rows that were, and 0 on the others."""
+    if not (terms := [each.term for each in structure.errors if each.two_phase]):
+        return None
+    if structure.is_shared:
+        dataset = dataset.without(~dataset.rows.leads)
+    seen, rows = Examination(structure, dataset), dataset.rows
+    validated = jnp.stack([seen.validation(term)[0] for term in terms]).all(axis=0)
+    chances = two_phase.chances(rows, validated, seen.selection(terms[0]))
+    weights = jnp.where(rows.used, validated / chances * mean_over(rows.used, validated), 1)
+    return weights[rows.leader] if structure.is_shared else weights
 
 
 class Moments(NamedTuple):
@@ -76,6 +97,13 @@ class Examination:
         self.rows = self.guess.dataset.rows
         self.term = functools.cache(self._moments)
         self.errors = functools.cache(functools.partial(Errors.of, self))
+        self._kept: dict[object, Any] = {}
+
+    def once(self, key: object, work_out: Callable[[], Any]) -> Any:
+        """For what several tests share."""
+        if key not in self._kept:
+            self._kept[key] = work_out()
+        return self._kept[key]
 
     def covariates(self, among: Array) -> list[Array]:
         """Centred on these rows, and zero on any that lacks them."""
@@ -88,31 +116,42 @@ class Examination:
     def score(self) -> Array:
         """The outcome as one bounded number in SDs: its score under a model with no terms."""
         outcome, rows = self.structure.outcome, self.rows
-        guess = outcome.guess(rows.response, rows.used)
-        values = {slot: own.value for slot, own in outcome.starts(guess, guess.unit).items()}
-        eta = jnp.full(len(rows.used), outcome.per_location(values) * guess.centre)
-        if rows.offset is not None:
-            eta += centred(rows.offset, rows.used)
-        score = centred(
-            partial_derivative(outcome.log_density, 2)(values, rows.response, eta), rows.used
-        )
+        if self.structure.outcome_error:  # as read, since validation may have followed that
+            rows = rows._replace(response=self.dataset.rows.response)
+        if (score := outcome.ranking(rows)) is None:
+            guess = outcome.guess(rows.response, rows.used)
+            values = {slot: own.value for slot, own in outcome.starts(guess, guess.unit).items()}
+            eta = jnp.full(len(rows.used), outcome.per_location(values) * guess.centre)
+            if rows.offset is not None:
+                eta += centred(rows.offset, rows.used)
+            score = partial_derivative(outcome.log_density, 2)(values, rows.response, eta)
+        score = centred(score, rows.used)
         score /= jnp.sqrt(mean_over(rows.used, score**2))
         return score if outcome.is_binary else jnp.clip(score, -3, 3)
 
     def validation(self, term: int) -> tuple[Array, Array]:
         """Which rows have a term's true value, and its readings as recorded."""
         if term < len(self.dataset.replicates):
-            return self.dataset.replicates[term].validated, self.dataset.replicates[term].recorded
-        assert self.dataset.rows.categories is not None
-        reading, truth, *_ = self.dataset.rows.categories
-        return truth >= 0, jnp.nan_to_num(reading)
+            own = self.dataset.replicates[term]
+            known, reading = own.validated | (own.is_read & (own.unit == 0)), own.recorded
+        else:
+            own_categories = self.structure.discrete_error(term).of(self.dataset.rows)
+            known, reading = own_categories.truth >= 0, jnp.nan_to_num(own_categories.reading)
+        return known, reading * (not self.structure.errors[term].is_exact)
+
+    def selection(self, term: int) -> list[Array]:
+        """What a row's being validated may follow. The last three columns hold the outcome."""
+        used = self.rows.used
+        reading = centred(self.validation(term)[1], used)
+        given = [reading, jnp.abs(reading), self.score, jnp.abs(self.score), reading * self.score]
+        return [*self.covariates(used), *(centred(each, used) for each in given)]
 
     def _moments(self, term: int) -> Moments:
         part, exposure = self.structure.measurements[term], self.structure.exposure
         proxy, readings = self.guess.proxies[term], self.rows.readings[term]
         variance, df = proxy.error_variance, self.guess.evidence[term].df.sum()
         most = jnp.where(df > 0, variance * (1 + 3 * jnp.sqrt(2 / df)), jnp.inf)
-        if (stated := self.dataset.stated[term]) is not None:
+        if (stated := part.stated_sds(self.dataset)) is not None:
             usual, high = jnp.interp(jnp.array([0.5, 0.99]), SHARES, stated) ** 2
             is_known = (df == 0) | self.dataset.priors.limits[part.sd].are(Support.FIXED).all()
             variance, most = jnp.where(is_known, usual, variance), jnp.where(is_known, high, most)
@@ -126,13 +165,13 @@ class Examination:
             noise * proxy.seen,
             jnp.full_like(proxy.value, mean_over(proxy.seen, proxy.value)),
         )
-        if part.is_modelled:
+        if term in exposure.modelled:
             mean = self.guess.starts[exposure.mean(term)].value @ exposure.design.of(
                 self.rows.columns
             )
         residual = jnp.where(proxy.seen, proxy.value - mean, 0)
         total, typical = mean_over(proxy.seen, residual**2), mean_over(proxy.seen, noise)
-        if not part.is_modelled:
+        if term not in exposure.modelled:
             unseen = jnp.where(most < jnp.inf, most, total) * noise
             return Moments(
                 proxy.seen, mean, residual, total, total, variance * noise, proxy.value, unseen
@@ -157,35 +196,38 @@ class Examination:
     def naive(self) -> NaiveFit:
         structure, rows = self.structure, self.rows
         design = structure.design(rows, self.latents)
-        refitter = Refitter.around(structure, rows, design)
+        simpler = dataclasses.replace(structure, outcome=structure.outcome.simplified())
+        refitter = refitter_for(simpler, self.guess.dataset, design)
         white = refitter.whiten(design)
         position, _, converged = refitter.solve(white, refitter.start, tolerance=1e-3)
         # With no finite estimate there is nothing to test against, and the fit itself will say so.
-        position = jnp.where(converged, position, jnp.nan)
-        values = refitter.values(position[len(design) :])
-        values[COEFFICIENTS] = refitter.report(position)[: len(design)]
+        values = refitter.values(jnp.where(converged, position, jnp.nan))
         eta = values[COEFFICIENTS] @ design + (0 if rows.offset is None else rows.offset)
-        slope = partial_derivative(structure.outcome.log_density, 2)
-        weights = jnp.maximum(-partial_derivative(slope, 2)(values, rows.response, eta), 1e-100)
-        return NaiveFit(
-            self, values, white, eta, weights, slope(values, rows.response, eta) / weights
-        )
+        slope, weights = refitter.working(values, eta)
+        weights = jnp.maximum(weights, 1e-100)
+        return NaiveFit(self, values, refitter.in_row_order(white), eta, weights, slope / weights)
 
     @functools.cached_property
     def unseen(self) -> Array:
         """The most variance that each row's η may have given its readings."""
         naive, total = self.naive, jnp.zeros(len(self.rows.used))
-        for part in self.structure.measurements:
+        for part in self.structure.latent:
             own, step = self.term(part.term), 1e-3 * jnp.sqrt(self.term(part.term).total)
             z = jnp.sqrt(
                 naive.regress([naive.effect(part.term)], naive.effect(part.term)).squares[1]
             )
             total += (naive.effect(part.term, step) / step * (1 + 2 / z)) ** 2 * own.unseen
-        if categories := self.dataset.rows.categories:
-            # A coefficient is too small by about Youden's index, here taken to be 0.6 at least.
-            changed = self.structure.design(self.dataset.rows.given(1.0), self.latents)
-            changed -= self.structure.design(self.dataset.rows.given(0.0), self.latents)
-            total += ~(categories.truth >= 0) * (naive.values[COEFFICIENTS] @ changed) ** 2 * 0.4
+        rows = self.dataset.rows
+        for error, exposure in self.structure.discrete:
+            state, etas = [jnp.nan_to_num(each.best()) for each in rows.categories], []
+            for category in range(error.size) if exposure else ():
+                own_rows = self.structure.given(
+                    rows, [*state[: error.place], category, *state[error.place + 1 :]]
+                )
+                design = self.structure.design(own_rows, self.latents)
+                etas.append(naive.values[COEFFICIENTS] @ design)
+            if etas:  # a coefficient is too small by about Youden's index, taken to be 0.6 at least
+                total += ~(error.of(rows).truth >= 0) * jnp.ptp(jnp.stack(etas), axis=0) ** 2 * 0.4
         return 1.3 * total
 
 

@@ -33,6 +33,11 @@ def fit(
     exposure: str | None = None,
     options: Mapping[str, Any] | SimexOptions | None = None,
     as_written: bool = False,
+    id: str | None = None,
+    counts: str | None = None,
+    weights: str | None = None,
+    cluster: str | None = None,
+    strata: str | None = None,
     level: float = 0.95,
     ess: int = 1000,
     draws: int | None = None,
@@ -56,6 +61,13 @@ def fit(
         options: SIMEX's settings.
         as_written: Fit exactly the model that is written, and only report the tests of its
             assumptions. By default a model that the data refute is widened, or flagged.
+        id: The column that tells people apart. Readings that are the same on all of each
+            person's rows are of one true value.
+        counts: The column of how many rows each one stands for.
+        weights: The column of a survey's weights. It, `cluster` or `strata` gives design-based
+            standard errors.
+        cluster: The column of its clusters, which are nested in any strata.
+        strata: The column of its strata.
         level: Of every interval.
         ess: Sample until every parameter has this bulk ESS, and R-hat is 1.01 at most.
         draws: Keep exactly this many draws per chain instead.
@@ -76,6 +88,11 @@ def fit(
         exposure=exposure,
         options=options,
         as_written=as_written,
+        id=id,
+        counts=counts,
+        weights=weights,
+        cluster=cluster,
+        strata=strata,
         level=level,
         ess=ess,
         draws=draws,

@@ -19,9 +19,8 @@ from mismeasure.engine.base import BLOCK_LENGTH, Block, Sampler, Status
 from mismeasure.engine.batching import take
 from mismeasure.engine.mode import Mode
 from mismeasure.posterior.parameters import Slot, Support, Values
-from mismeasure.posterior.priors import Priors
 from mismeasure.regression import likelihood
-from mismeasure.regression.dataset import combine
+from mismeasure.regression.dataset import Dataset, combine
 from mismeasure.regression.model import Regression
 from mismeasure.regression.outcomes.location_scale import SIGMA
 from mismeasure.regression.parts import COEFFICIENTS, Gaussian
@@ -33,8 +32,11 @@ EXPOSURE, EXPOSURE_SD, ERROR_SD = (
 )
 
 
-def obstacle(structure: Structure, priors: Priors, compressed: bool) -> str | None:
+def obstacle(structure: Structure, whole: Dataset) -> str | None:
     """What keeps Gibbs from serving a model, if anything."""
+    priors, compressed = whole.priors, whole.pattern is not None
+    if structure.is_grouped or whole.rows.sampling or whole.rows.counts is not None:
+        return "clusters, counts or weights"
     if not (structure.outcome.is_linear or structure.outcome.is_binary):
         return "an outcome that is not plain gaussian or binomial"
     if len(structure.measurements) > 1 or not structure.is_additive:
@@ -59,6 +61,11 @@ class LatentRegression(Regression):
     def audit(self, reported: Array, data: Prepared) -> Array:
         runaway = jax.vmap(lambda row: self._has_run_away(self.unpack(row, data), data))(reported)
         return jnp.where(runaway.any(), Status.RUNAWAY, Status.OK)
+
+
+def _slope(structure: Structure, values: Values) -> Array:
+    k = structure.own_slope(0) if structure.latent else None
+    return jnp.zeros(()) if k is None else values[COEFFICIENTS][k]
 
 
 class Chain(NamedTuple):
@@ -144,7 +151,7 @@ def _given_readings(structure: Structure, values: Values, data: Prepared) -> Gau
 
 def _predictor(structure: Structure, values: Values, data: Prepared, latent: Array) -> Array:
     eta = likelihood.error_free_predictor(structure, values, data.rows)
-    return eta + likelihood.slope_of(structure, values, data.rows, 0) * latent
+    return eta + _slope(structure, values) * latent
 
 
 class _Sweeper:
@@ -231,7 +238,7 @@ class _Sweeper:
         drawing, accepting = jax.random.split(noise.key)
         normal = self.real * jax.random.normal(drawing, latent.shape, jnp.float32)
         if self.structure.outcome.is_linear:
-            slope = likelihood.slope_of(self.structure, values, self.rows, 0)
+            slope = _slope(self.structure, values)
             gain = slope * variance / (values[SIGMA][0] ** 2 + slope**2 * variance)
             misfit = self.rows.response.lower - _predictor(self.structure, values, self.data, mean)
             variance *= 1 - gain * slope
@@ -278,7 +285,7 @@ class _Sweeper:
         draw = jnp.concatenate([others, draw])[np.argsort(order)]
         values = self._offer(values, COEFFICIENTS, draw, noise)
         residual = self.rows.response.lower - _predictor(self.structure, values, self.data, latent)
-        slope = likelihood.slope_of(self.structure, values, self.rows, 0)
+        slope = _slope(self.structure, values)
         return self._draw_sd(values, SIGMA, jnp.sum(residual**2) + slope**2 * rest, noise)
 
     def _walk_outcome(self, values: Values, latent: Array, noise: Noise) -> Values:

@@ -11,6 +11,7 @@ from mismeasure.posterior.parameters import Values
 from mismeasure.regression import likelihood, quadrature
 from mismeasure.regression.dataset import Rows
 from mismeasure.regression.likelihood import Component, Predictor
+from mismeasure.regression.parts import safe_sqrt
 from mismeasure.regression.quadrature import Rule
 from mismeasure.regression.structure import Structure
 
@@ -23,7 +24,7 @@ def _log_chances(structure: Structure, values: Values, rows: Rows, outcome: bool
     if structure.components == 1:
         return jnp.zeros((1, len(rows.used)))
     each = functools.partial(likelihood.of_component, structure, FINE_RULE, values, outcome)
-    return likelihood.over_components(structure, values, rows, each).logged()
+    return likelihood.over_components(structure, values, rows, each, outcome).logged()
 
 
 def _expect(
@@ -48,7 +49,7 @@ def expected_design(structure: Structure, values: Values, rows: Rows) -> Array:
 
     def given(component: Component) -> Array:
         rows, (means, covariance) = component.rows, component.posterior
-        if structure.is_straight:
+        if structure.is_straight or not structure.is_spread:
             return structure.design(rows, means)
         along = likelihood.without_predictor(structure, component)
         nodes, weights = _nodes(structure, values, rows, along)
@@ -71,7 +72,7 @@ def expected_over_predictor(
 
     def given(component: Component) -> Array:
         along = likelihood.predictor(structure, values, component)
-        if not structure.measurements:
+        if not structure.is_spread:
             return function(along.mean)
         nodes, weights = _nodes(structure, values, component.rows, along)
         eta = likelihood.predictor_at(structure, values, component.rows, along, nodes)
@@ -82,25 +83,29 @@ def expected_over_predictor(
 
 def draw_truth(
     structure: Structure, values: Values, rows: Rows, key: Array, outcome: bool
-) -> tuple[list[Array], Array]:
-    """One draw of each `me` term's latent value, and of the `mc` term's category.
+) -> tuple[list[Array], list[Array]]:
+    """One draw of each continuous covariate's latent value, and of each discrete term's category.
 
     ε is drawn by inverting its distribution on a grid. A draw from the readings alone is then
-    moved to agree with it, by Matheron's rule.
+    moved to agree with it, by Matheron's rule. Each row is taken as a unit.
     """
     keys, count = iter(jax.random.split(key, 4)), len(rows.used)
+    if outcome:
+        values, rows, _ = likelihood.with_outcome_read(structure, values, rows)
     chosen = jax.random.categorical(next(keys), _log_chances(structure, values, rows, outcome), 0)
-    category, posterior = jax.tree.map(
-        lambda each: jnp.choose(chosen, list(each), mode="clip"),
-        likelihood.over_components(structure, values, rows, lambda c: (c.category, c.posterior)),
+    state, posterior = jax.tree.map(
+        lambda each: jnp.take_along_axis(each.reshape(len(each), -1), chosen[None], 0)[0],
+        likelihood.over_components(
+            structure, values, rows, lambda c: (c.state, c.posterior), outcome
+        ),
     )
-    if not structure.measurements:
-        return [], category
-    component = Component(jnp.zeros(()), category, rows.given(category), posterior)
+    if not structure.is_spread:
+        return posterior.mean, state
+    component = Component(jnp.zeros(()), state, structure.given(rows, state), posterior)
     along = likelihood.predictor(structure, values, component)
     drawn = _draw_along(structure, values, component.rows, along, next(keys), outcome)
-    if len(structure.measurements) == 1:
-        return [along.centre + along.loading * drawn], category
+    if len(structure.latent) == 1:
+        return [along.centre + along.loading * drawn], state
 
     with_eta = likelihood.covariances_with_predictor(structure, values, component)
     posterior = posterior.given(with_eta, along.sd**2, along.sd * drawn)
@@ -108,8 +113,8 @@ def draw_truth(
         posterior = part.draw_remainder(next(keys), values, posterior, rows)
     for j, normal in enumerate(jax.random.normal(next(keys), (len(with_eta), count))):
         own = posterior.covariance[j]
-        posterior = posterior.given(own, own[j], likelihood.safe_sqrt(own[j]) * normal)
-    return posterior.mean, category
+        posterior = posterior.given(own, own[j], safe_sqrt(own[j]) * normal)
+    return posterior.mean, state
 
 
 def _draw_along(
@@ -120,7 +125,7 @@ def _draw_along(
     )
     count = len(rows.used)
     peak, width = jnp.zeros(count), jnp.ones(count)
-    if not structure.has_curves:
+    if not (structure.has_curves and structure.is_curved):
         peak, width = quadrature.find_peak(integrand, 20, count)
     # Fine near the peak, and reaching 7 beyond it however narrow it is.
     edges = peak + width * jnp.sinh(

@@ -15,7 +15,7 @@ from numpyro import distributions
 from mismeasure.engine import linalg
 from mismeasure.laws import Numbers
 from mismeasure.posterior.parameters import DefaultPrior, Limits, Start, Support, Whitening
-from mismeasure.regression.dataset import mean_over
+from mismeasure.regression.dataset import Rows, mean_over
 from mismeasure.regression.parts import Check
 
 PRIOR_WIDTH = 2.5  # in units of the data's own spread
@@ -42,6 +42,7 @@ class LeastSquares(NamedTuple):
 
 def mean_root(columns: Array, used: Array) -> Array:
     """Upper triangular R, with RᵀR the columns' mean products over the rows used."""
+    columns = columns if used.dtype == bool else columns * jnp.sqrt(used)
     return linalg.triangle(jnp.where(used, columns, 0).T) / jnp.sqrt(jnp.sum(used))
 
 
@@ -121,3 +122,13 @@ def check_rank(design: Numbers, used: Numbers, names: Sequence[str], where: str 
         return f"{names[k]!r} is collinear with {others}{where}. Remove one of them."
 
     return Check(explained.any(axis=1), message)
+
+
+def differenced(design: np.ndarray, rows: Rows) -> np.ndarray:
+    """A batch's design less that of one row in each stratum, which takes out their intercepts."""
+    stratum = 0 * rows.used if rows.response.stratum is None else rows.response.stratum
+    reference, (dataset, row) = np.zeros((len(design), stratum.max() + 1), int), rows.used.nonzero()
+    reference[dataset, stratum[dataset, row]] = row
+    return design - np.take_along_axis(
+        design, np.take_along_axis(reference, stratum, 1)[:, None], 2
+    )

@@ -1,9 +1,11 @@
 """A regression with mismeasured covariates, as the engine sees it."""
 
 import dataclasses
+import functools
 import math
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,13 +13,13 @@ from jax import Array
 from mismeasure.engine.base import Model, Status
 from mismeasure.engine.batching import map_within_memory
 from mismeasure.posterior.parameters import Values
-from mismeasure.regression import likelihood, quadrature
+from mismeasure.regression import clusters, likelihood, quadrature
 from mismeasure.regression.dataset import Rows, mean_over
 from mismeasure.regression.likelihood import Component
 from mismeasure.regression.parts import COEFFICIENTS
 from mismeasure.regression.preparation import Prepared
 from mismeasure.regression.quadrature import Rule
-from mismeasure.regression.structure import Structure
+from mismeasure.regression.structure import PINNED_ORDERS, Structure
 
 # The most that quadrature error may change the log-likelihood between extreme draws. Those are
 # about 7 SDs apart, so a posterior mean is then off by about 0.015 SD at most.
@@ -36,7 +38,9 @@ class Regression(Model):
     @property
     def rules(self) -> tuple[Rule, ...]:
         """Ever finer quadrature rules, from the coarsest that is worth trying."""
-        if self.structure.has_curves:  # the integrand may have several peaks
+        if (
+            self.structure.has_curves and self.structure.is_curved
+        ):  # the integrand may have several peaks
             return quadrature.FIXED_RULES[1:]
         if self.structure.limited:
             return quadrature.CENTRED_RULES
@@ -46,8 +50,13 @@ class Regression(Model):
     def rule(self) -> Rule:
         return self.rules[self.fineness]
 
+    @functools.cached_property
+    def at_fineness(self) -> Structure:
+        return dataclasses.replace(self.structure, fineness=self.fineness)
+
     def refined(self) -> Self | None:
-        if self.structure.needs_quadrature and self.fineness + 2 < len(self.rules):
+        finest = min(len(self.rules), len(clusters.RULES), len(PINNED_ORDERS))
+        if self.structure.needs_quadrature and self.fineness + 2 < finest:
             return dataclasses.replace(self, fineness=self.fineness + 1)
         return None
 
@@ -70,16 +79,25 @@ class Regression(Model):
 
     @property
     def work_for_a_row(self) -> int:
-        nodes = len(quadrature.nodes_and_weights(self.rule.order)[0])
-        return max(2, self.structure.components * (nodes if self.structure.needs_quadrature else 1))
+        structure, nodes = self.at_fineness, 1
+        if structure.needs_row_integral:
+            nodes = len(quadrature.nodes_and_weights(self.rule.order)[0])
+        if structure.is_grouped:
+            size = structure.is_shared + (structure.effects.size if structure.effects else 0)
+            order = clusters.RULES[self.fineness].order if structure.needs_unit_integral else 2
+            nodes = max(nodes, order**size) + 4 * size
+        return max(2, structure.components * nodes)
 
     def start(self, data: Prepared) -> Array:
         return jnp.zeros(sum(len(data.priors.limits[slot].free) for slot in self.structure.sampled))
 
     def locate(self, position: Array, data: Prepared) -> tuple[Values, Array]:
-        return data.coordinates.locate(self.structure, data.priors, position)
+        return data.coordinates.locate(self.structure, data.priors, position, self.with_priors)
 
     def report(self, position: Array, data: Prepared) -> Array:
+        if data.adjustment:
+            centre, matrix = data.adjustment
+            position = centre + matrix @ (position - centre)
         return data.priors.pack(self.structure.slots, self.locate(position, data)[0])
 
     def monitored(self, data: Prepared) -> np.ndarray:
@@ -96,11 +114,24 @@ class Regression(Model):
     def log_likelihood(self, values: Values, data: Prepared) -> Array:
         pairs = zip(self.structure.measurements, data.evidence, strict=True)
         terms = [part.log_evidence(values, evidence) for part, evidence in pairs]
-        for own, rows in self._by_rows(data):
-            terms.append(
-                likelihood.by_unit(own.structure, own.rule, values, rows, self.with_outcome).sum()
-            )
+        terms += [own.by_unit(values, rows).sum() for own, rows in self._by_rows(data)]
         return sum(terms, jnp.zeros(()))
+
+    def by_unit(self, values: Values, rows: Rows) -> Array:
+        found = likelihood.by_unit(self.at_fineness, self.rule, values, rows, self.with_outcome)
+        return found if rows.weight is None else rows.weight * found
+
+    def scores(self, position: Array, data: Prepared) -> Array:
+        """(coordinate, row): each unit's gradient of the log-likelihood, with its evidence's."""
+
+        def by_row(position: Array) -> Array:
+            values, rows = self.locate(position, data)[0], data.rows
+            pairs = zip(self.structure.measurements, data.evidence, strict=True)
+            evidence = sum(part.log_evidence_by_row(values, own, rows) for part, own in pairs)
+            return self.by_unit(values, rows) + rows.multiplicity * evidence
+
+        along = jax.linearize(by_row, position)[1]
+        return map_within_memory(along, jnp.eye(len(position)), self.work(data))
 
     def log_prior(self, values: Values, data: Prepared) -> Array:
         per_location = self.structure.outcome.per_location(values)
@@ -134,7 +165,7 @@ class Regression(Model):
             if structure.coefficients[k].term is not None
             if not (self.with_priors and priors.is_stated(COEFFICIENTS, k))
         ]
-        if not (loose and structure.outcome.is_binary):
+        if not (loose and structure.outcome.is_binary and structure.is_spread):
             return jnp.array(False)
 
         def spread(component: Component) -> Array:

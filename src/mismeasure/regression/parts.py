@@ -29,9 +29,13 @@ class Labels(NamedTuple):
 
     outcome: str = ""
     coefficients: Names = _BLANK
-    terms: Names = _BLANK  # the `me` terms, then the `mc` term
+    terms: Names = _BLANK  # the continuous terms, then the discrete ones
     columns: Names = _BLANK  # the error-free ones
     levels: Mapping[tuple[int, int], str] = collections.defaultdict(str)  # by term and level
+    categories: Mapping[tuple[int, int], str] = collections.defaultdict(str)  # of a discrete term
+    strata: Names = ()
+    grouping: str = ""
+    effects: Names = _BLANK  # the random ones
 
     def by_level(self, term: int, levels: int, names: Sequence[str]) -> Parameters:
         """These names for each level in turn. A prior on one as it stands covers every level."""
@@ -49,6 +53,11 @@ class Design(NamedTuple):
 
     def of(self, columns: Numbers) -> Numbers:
         return columns[..., np.array(self.columns, int), :]
+
+    def keeping(self, columns: Sequence[int]) -> "Design":
+        levels = [self.columns[k] for k in self.levels]
+        whole = set(levels) <= set(columns)
+        return Design(tuple(columns), tuple(map(columns.index, levels)) if whole else ())
 
 
 class Check(NamedTuple):
@@ -97,6 +106,11 @@ class Gaussian(NamedTuple):
                 for row, own in zip(self.covariance, link, strict=True)
             ],
         )
+
+
+def safe_sqrt(variance: Array) -> Array:
+    """A square root with a finite gradient on rows whose variance is zero."""
+    return jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)
 
 
 def log_normal(residual: Array, variance: Array, share: Array | None = None) -> Array:

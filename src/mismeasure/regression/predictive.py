@@ -34,9 +34,11 @@ def _by_outcome(structure: Structure, rule: Rule, values: Values, rows: Rows) ->
             response=Response(jnp.full(len(rows.used), outcome)),
             readings=tuple(r._replace(level=level) if p.on_outcome else r for p, r in pairs),
         )
-        if structure.binary and structure.binary.error.on_outcome and rows.categories:
-            own = own._replace(categories=rows.categories._replace(level=level))
-        return likelihood.by_unit(structure, rule, values, own)
+        categories = tuple(
+            error.of(rows)._replace(level=level) if error.on_outcome else error.of(rows)
+            for error, _ in structure.discrete
+        )
+        return likelihood.by_unit(structure, rule, values, own._replace(categories=categories))
 
     return jax.vmap(given)(jnp.arange(2.0))
 
@@ -61,17 +63,17 @@ def pointwise(rule: Rule, structure: Structure, values: Values, rows: Rows, key:
 
 
 def true_values(structure: Structure, values: Values, rows: Rows, key: Array) -> Array:
-    """(term, row), given everything observed, with the misclassified covariate last."""
-    latents, category = latent.draw_truth(structure, values, rows, key, outcome=True)
-    truths = [part.true_value(latents[part.term]) for part in structure.measurements]
-    return jnp.stack([*truths, category] if structure.binary else truths)
+    """(covariate, row), given everything observed. A discrete one's is its category's number."""
+    latents, state = latent.draw_truth(structure, values, rows, key, outcome=True)
+    truths = [part.true_value(latents[part.term]) for part in structure.latent]
+    return jnp.stack([*truths, *state])
 
 
 def _draw_predictor(
     structure: Structure, values: Values, rows: Rows, key: Array, outcome: bool
 ) -> Array:
-    latents, category = latent.draw_truth(structure, values, rows, key, outcome)
-    eta = values[COEFFICIENTS] @ structure.design(rows.given(category), latents)
+    latents, state = latent.draw_truth(structure, values, rows, key, outcome)
+    eta = values[COEFFICIENTS] @ structure.design(structure.given(rows, state), latents)
     return eta if rows.offset is None else eta + rows.offset
 
 
@@ -97,8 +99,8 @@ def exposure_residuals(structure: Structure, values: Values, rows: Rows, key: Ar
     They come from the readings, which show a departure more plainly than draws of the true values
     do. Draws serve where readings are censored.
     """
-    latents, category = latent.draw_truth(structure, values, rows, key, outcome=True)
-    prior, residuals = structure.exposure.moments(values, rows.given(category).columns), []
+    latents, state = latent.draw_truth(structure, values, rows, key, outcome=True)
+    prior, residuals = structure.exposure.moments(values, structure.given(rows, state).columns), []
     for j in structure.exposure.modelled:
         part = structure.measurements[j]
         drawn = (latents[j] - prior.mean[j]) / jnp.sqrt(prior.covariance[j][j])

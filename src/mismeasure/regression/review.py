@@ -12,15 +12,19 @@ from scipy.special import fdtrc
 from mismeasure.engine.batching import take
 from mismeasure.errors import InputError
 from mismeasure.regression.assumptions.base import OUTCOME, Assumption, Test
+from mismeasure.regression.assumptions.outcome import IndependentRows
 from mismeasure.regression.estimators.base import Estimator
 from mismeasure.regression.examination import examine
 from mismeasure.regression.formula.encoded import Encoded
 from mismeasure.regression.formula.padding import Batch
 from mismeasure.regression.formula.parser import Formula
+from mismeasure.regression.individuals import written_out
+from mismeasure.regression.parts import Part
 from mismeasure.tables.table import Table
 
 LEVEL = 0.001  # of each test, so that sound data seldom fail any of a model's dozen or so
 MOST_NAMED = 5
+MOST_TESTED = 20_000  # of the rows that counts stand for
 HELD, SMALL, UNTESTED = "not refuted", "too small to matter", "these data cannot test it"
 MISFIT, WARNED, REPORTED = "misfit", "refuted; a warning", "refuted; fitted as written"
 
@@ -47,20 +51,27 @@ class Review:
     def of(cls, encoded: Encoded, batch: Batch, estimator: Estimator) -> Self:
         structure, tests = encoded.structure, {}
         # Errors come first, since a fault there shows in the other tests too.
-        parts = [
-            *structure.measurements,
-            *(structure.binary or ()),
-            structure.exposure,
-            structure.outcome,
-        ]
+        parts: list[Part] = [*structure.errors, structure.exposure]
+        # These spread the outcomes by an amount that is not known before the fit.
+        if not (structure.effects or structure.outcome_error):
+            parts.append(structure.outcome)
+        listed = [assumption for part in parts for assumption in part.assumptions()]
+        rows = batch.datasets.rows
+        # A design's variance allows for dependence, but a shared true value would absorb it.
+        is_allowed = rows.sampling and not (structure.is_shared and estimator.uses_likelihood)
+        is_repeated = rows.leader is not None and rows.response.entry is None
+        listed += [IndependentRows()] * (is_repeated and not (structure.effects or is_allowed))
         assumed = tuple(
-            a for part in parts for a in part.assumptions() if a.applies(type(estimator))
+            each
+            for assumption in listed
+            if assumption.applies(type(estimator))
+            for each in assumption.each(len(structure.coefficients))
         )
         if assumed:
-            found = estimator.over(batch.datasets, examine, structure, assumed, repeats=4)
-            tests = {
-                a: test for a, test in zip(assumed, found(batch.datasets), strict=True) if test
-            }
+            datasets = written_out(batch.datasets, MOST_TESTED)
+            datasets = datasets._replace(rows=datasets.rows._replace(weight=None, sampling=None))
+            found = estimator.over(datasets, examine, structure, assumed, repeats=4)(datasets)
+            tests = {a: test for a, test in zip(assumed, found, strict=True) if test}
         return cls(encoded, batch, tests)
 
     @property
@@ -90,12 +101,14 @@ class Review:
     def say(self, assumption: Assumption, text: str) -> str:
         labels, family = self.encoded.layout.labels, self.encoded.structure.outcome.name
         term = labels.terms[assumption.term] if assumption.term >= 0 else ""
-        return text.format(term=term, outcome=labels.outcome, family=family)
+        own = labels.coefficients[assumption.coefficient]
+        return text.format(term=term, coefficient=own, outcome=labels.outcome, family=family)
 
     def complaint(self, assumption: Assumption, i: int, remedy: str = "") -> str:
         """Why data set `i` does not fit the model, and what to write."""
         where, table, positions = "", self.encoded.table, self.encoded.positions
-        if (wild := self.tests[assumption].rows) is not None:
+        wild = self.tests[assumption].rows
+        if wild is not None and self.batch.datasets.rows.counts is None:
             own = positions[table.group[positions] == self.batch.groups[i]]
             rows = [table.place(row) for row in own[wild[i, : len(own)]]]
             where = f": see {', '.join(rows[:MOST_NAMED])}"

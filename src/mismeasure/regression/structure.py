@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,11 +16,15 @@ from mismeasure.regression.dataset import Dataset, Rows, mean_over
 from mismeasure.regression.exposures.base import Exposure
 from mismeasure.regression.exposures.categorical import Categorical
 from mismeasure.regression.exposures.normal import Normal
-from mismeasure.regression.least_squares import check_rank
+from mismeasure.regression.least_squares import check_rank, differenced
 from mismeasure.regression.measurement.base import Measurement
-from mismeasure.regression.measurement.misclassified import Misclassified
+from mismeasure.regression.measurement.discrete import DiscreteError
 from mismeasure.regression.outcomes.base import Outcome
 from mismeasure.regression.parts import COEFFICIENTS, Check, Inspection, Labels, Part
+from mismeasure.regression.random_effects import RandomEffects
+from mismeasure.regression.ridge import Ridge
+
+PINNED_ORDERS = (7, 15, 41, 101, 241)  # by fineness
 
 
 class Coefficient(NamedTuple):
@@ -27,11 +33,16 @@ class Coefficient(NamedTuple):
     column: int | None = None  # of the error-free columns
     term: int | None = None  # a true value
     curve: int | None = None  # a tabulated function of that true value, in its place
+    other: int | None = None  # a second true value
+
+    @property
+    def terms(self) -> set[int]:
+        return {each for each in (self.term, self.other) if each is not None}
 
 
-class BinaryTerm(NamedTuple):
-    error: Misclassified
-    exposure: Categorical
+class DiscreteTerm(NamedTuple):
+    error: DiscreteError
+    exposure: Categorical | None  # None for the outcome, which comes last
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,14 +50,35 @@ class Structure:
     outcome: Outcome
     coefficients: tuple[Coefficient, ...]
     levels: tuple[int, ...]  # the coefficients whose columns sum to one, as an intercept does
-    measurements: tuple[Measurement, ...] = ()
+    measurements: tuple[Measurement, ...] = ()  # those with a true value of their own come first
     exposure: Exposure = Normal()  # noqa: RUF009  (it is immutable)
-    binary: BinaryTerm | None = None
+    discrete: tuple[DiscreteTerm, ...] = ()
     covariates: tuple[int, ...] = ()  # the columns of the error-free terms
+    effects: RandomEffects | None = None
+    is_shared: bool = False  # whether a unit's rows share their true values
+    steps: int = 0  # in the curves
+    is_stepwise: bool = False  # whether η changes with their true value only at those
+    ridge: Ridge | None = None
+    fineness: int = 2  # of the sums over a pinned true value and over a unit's effects
+
+    @property
+    def errors(self) -> list[Measurement | DiscreteError]:
+        """By term."""
+        return [*self.measurements, *(each.error for each in self.discrete)]
+
+    def discrete_error(self, term: int) -> DiscreteError:
+        return self.discrete[term - len(self.measurements)].error
 
     @property
     def parts(self) -> list[Part]:
-        return [self.outcome, *self.measurements, self.exposure, *(self.binary or ())]
+        discrete = filter(None, itertools.chain(*self.discrete))
+        return [
+            self.outcome,
+            *filter(None, [self.effects]),
+            *self.measurements,
+            self.exposure,
+            *discrete,
+        ]
 
     def parameters(self, labels: Labels) -> dict[Slot, Parameters]:
         """In the order of the summary: the outcome's, then each term's together."""
@@ -72,17 +104,35 @@ class Structure:
 
     @property
     def is_differential(self) -> bool:
-        errors: list[Measurement | Misclassified] = [*self.measurements, *(self.binary or ())[:1]]
-        return any(each.on_outcome for each in errors)
+        return any(each.on_outcome for each in self.errors)
 
     @property
     def outcome_slots(self) -> list[Slot]:
         return [slot for slot in self.slots if slot.term == COEFFICIENTS.term]
 
+    @property
+    def latent(self) -> list[Measurement]:
+        """The continuous covariates."""
+        return [each for each in self.measurements if each.has_true_value]
+
+    @property
+    def outcome_error(self) -> Measurement | DiscreteError | None:
+        return next((each for each in self.errors if each.of_outcome), None)
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether a unit may have several rows."""
+        return bool(self.effects) or self.is_shared
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the outcome's model is one of least squares."""
+        return self.outcome.is_linear and not self.effects
+
     def exact(self) -> "Structure":
         """The outcome model alone, on a design that is known."""
         columns = tuple(Coefficient(k) for k in range(len(self.coefficients)))
-        return Structure(self.outcome, columns, self.levels)
+        return Structure(self.outcome, columns, self.levels, effects=self.effects)
 
     def without_limit(self) -> "Structure":
         """The model of the rows that have no non-detect."""
@@ -91,23 +141,55 @@ class Structure:
 
     def own_slope(self, term: int) -> int | None:
         """The coefficient that is this term's whole effect, if there is one."""
-        own = [k for k, each in enumerate(self.coefficients) if each.term == term]
-        is_plain = len(own) == 1 and self.coefficients[own[0]].column is None
-        return own[0] if is_plain and not self.is_curved else None
+        own = [k for k, each in enumerate(self.coefficients) if term in each.terms]
+        is_plain = len(own) == 1 and self.coefficients[own[0]] == Coefficient(term=term)
+        return own[0] if is_plain and self.curved != term else None
 
     @property
     def has_curves(self) -> bool:
         return any(coefficient.curve is not None for coefficient in self.coefficients)
 
     @property
+    def curved(self) -> int | None:
+        """The one term in whose latent value η may be other than linear."""
+        terms = [each.term for each in self.coefficients if each.curve is not None]
+        return next(iter(terms + [each.term for each in self.latent if each.is_curved]), None)
+
+    @functools.cached_property
+    def pinned(self) -> int | None:
+        """The term whose values are summed over, where one integral along η would not do."""
+        if exact := [each.term for each in self.latent if each.has_limit and each.is_exact]:
+            return exact[0]
+        if self.curved is not None and (self.steps or len(self.latent) > 1):
+            return self.curved
+        products = [each.terms for each in self.coefficients if each.other is not None]
+        return min(set.intersection(*products)) if products else None
+
+    @property
+    def pinned_order(self) -> int:
+        """A fit needs only each piece's chance, if η is level on it. Draws need their spread."""
+        is_level = self.is_stepwise and len(self.latent) == 1 and not self.limited
+        return 1 if is_level and self.fineness < 2 else PINNED_ORDERS[self.fineness]
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether η still varies within a component."""
+        return len(self.latent) > (self.pinned is not None)
+
+    @property
     def is_curved(self) -> bool:
-        """Whether η is other than linear in the latent values."""
-        return self.has_curves or any(each.is_curved for each in self.measurements)
+        """Whether η is other than linear in the latent values, within a component."""
+        return self.curved is not None and self.pinned is None
+
+    @property
+    def censored(self) -> Measurement | None:
+        """The one term that may have non-detects."""
+        return next((each for each in self.measurements if each.has_limit), None)
 
     @property
     def limited(self) -> Measurement | None:
-        """The one term that may have non-detects."""
-        return next((each for each in self.measurements if each.has_limit), None)
+        """That term, if its non-detects have error."""
+        return None if self.censored is None or self.censored.is_exact else self.censored
 
     @property
     def is_straight(self) -> bool:
@@ -115,33 +197,74 @@ class Structure:
         return not self.is_curved and not self.limited
 
     @property
+    def needs_row_integral(self) -> bool:
+        is_closed = self.outcome.has_closed_form and self.is_straight
+        return self.is_spread and not is_closed and not self.is_shared
+
+    @property
+    def needs_unit_integral(self) -> bool:
+        is_mixed = self.components > 1 and not self.is_shared
+        is_closed = self.outcome.is_linear and self.is_straight and not is_mixed
+        return (bool(self.effects) or (self.is_shared and self.is_spread)) and not is_closed
+
+    @property
     def needs_quadrature(self) -> bool:
-        return bool(self.measurements) and not (self.outcome.has_closed_form and self.is_straight)
+        return self.needs_row_integral or self.needs_unit_integral or self.pinned is not None
+
+    @property
+    def states(self) -> list[tuple[int, ...]]:
+        """Every combination of the discrete terms' categories."""
+        return list(itertools.product(*(range(each.error.size) for each in self.discrete)))
 
     @property
     def components(self) -> int:
-        return self.exposure.components * (2 if self.binary else 1)
+        nodes = 1 if self.pinned is None else (self.steps + 1) * self.pinned_order
+        return self.exposure.components * len(self.states) * nodes
 
     @property
     def is_additive(self) -> bool:
         """Whether true values are Gaussian, have plain errors, and have just their own slopes."""
         return (
             self.components == 1
-            and all(each.is_plain for each in self.measurements)
+            and not self.is_grouped
+            and all(each.is_plain and each.reference is None for each in self.measurements)
             and all(each.curve is None and None in each[:2] for each in self.coefficients)
         )
 
+    def given(self, rows: Rows, state: Sequence[Numbers]) -> Rows:
+        """The rows as if each discrete term's category were known. One between two mixes them."""
+        if not rows.categories:
+            return rows
+        if self.discrete[-1].exposure is None:
+            *state, outcome = state
+            lower = outcome + 0 * rows.response.lower
+            rows = rows._replace(response=rows.response._replace(lower=lower))
+        columns = rows.columns
+        sizes = [range(each.error.size) for each in self.discrete[: len(state)]]
+        for place, later in enumerate(list(itertools.product(*sizes))[1:]):
+            nearness = [1 - abs(own - k) for own, k in zip(state, later, strict=True)]
+            weight: Numbers = math.prod((each + abs(each)) / 2 for each in nearness)
+            if np.ndim(weight) or not isinstance(weight, float) or weight:
+                by_row = weight[..., None, :] if np.ndim(weight) else weight
+                columns = columns + by_row * rows.changes[..., place, :, :]
+        return rows._replace(columns=columns, categories=(), changes=None)
+
+    def at_best_guess(self, rows: Rows, validated: bool = True) -> Rows:
+        """With each discrete term as read, unless it is `validated`, or else at its first."""
+        xp = rows.used.__array_namespace__()
+        return self.given(rows, [xp.nan_to_num(each.best(validated)) for each in rows.categories])
+
     def design(self, rows: Rows, latents: Sequence[Numbers]) -> Numbers:
         """The outcome's design, (coefficient, row), were the true values known."""
-        curves: Numbers = None if rows.curves is None else rows.curves.at(latents[0])
+        curves: Numbers = rows.curves.at(latents[self.curved]) if self.has_curves else None  # type: ignore[union-attr, index]
 
         def column(each: Coefficient) -> Numbers:
-            if each.term is None:
-                return rows.columns[..., each.column, :]
             if each.curve is not None:
                 return curves[each.curve]
-            value = self.measurements[each.term].true_value(latents[each.term])
-            return value if each.column is None else value * rows.columns[..., each.column, :]
+            factors = [self.measurements[j].true_value(latents[j]) for j in sorted(each.terms)]
+            if each.column is not None:
+                factors.append(rows.columns[..., each.column, :])
+            return math.prod(factors[1:], start=factors[0])
 
         columns = list(map(column, self.coefficients))
         return columns[0].__array_namespace__().stack(columns, axis=-2)
@@ -150,15 +273,16 @@ class Structure:
         self, batch: Dataset, labels: Labels, as_recorded: bool, with_error: bool
     ) -> Iterator[Check]:
         """Every part's, or if not `with_error` the outcome's alone. The batch shares its curves."""
-        rows = batch.rows.at_best_guess(validated=with_error)
-        xp, count, size = rows.used.__array_namespace__(), rows.used.sum(1), len(self.coefficients)
-        own = sum(len(self.slots[slot].names) for slot in self.outcome_slots)
-        needed = own + (self.outcome.is_linear or bool(self.measurements))
+        rows = self.at_best_guess(batch.rows, validated=with_error)
+        xp, count, size = rows.used.__array_namespace__(), rows.total, len(self.coefficients)
+        shown = (self.slots[slot] for slot in self.outcome_slots)
+        needed = sum(len(own.names) for own in shown if not own.is_hidden)
+        needed += self.outcome.is_linear or bool(self.measurements)
         yield Check(
             count < needed,
             lambda i: (
-                f"Too few rows: {count[i]} are complete, and this model needs at least {needed}. "
-                "Add rows, or remove terms."
+                f"Too few rows: {count[i]:.0f} are complete, and this model needs at least "
+                f"{needed}. Add rows, or remove terms."
             ),
         )
         latents = [each.recorded for each in batch.replicates]
@@ -167,8 +291,12 @@ class Structure:
                 xp.where(each.seen, each.best, mean_over(rows.used & each.seen, each.best)[:, None])
                 for each in rows.readings
             ]
-        design = self.design(rows, latents)
-        yield check_rank(design, rows.used, [labels.coefficients[k] for k in range(size)])
+        design, names = self.design(rows, latents), [labels.coefficients[k] for k in range(size)]
+        if self.outcome.has_intercept:
+            yield check_rank(design, rows.used, names)
+        else:
+            where = " within each stratum" * (rows.response.stratum is not None)
+            yield check_rank(differenced(design, rows), rows.used, names, where)
         seen = Inspection(batch, labels, design, rows.columns, self.exposure.design)
-        for part in self.parts if with_error else [self.outcome]:
+        for part in self.parts if with_error else self.exact().parts:
             yield from part.checks(seen)

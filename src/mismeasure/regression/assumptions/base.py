@@ -43,16 +43,22 @@ class Test(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Assumption:
-    """Its texts may hold {term}, {outcome} and {family}."""
+    """Its texts may hold {term}, {coefficient}, {outcome} and {family}."""
 
     claim: ClassVar[str]
     remedy: ClassVar[str] = ""  # where no wider model can be written
     wider: ClassVar[Mapping[str, object]] = {}  # the arguments of its term that relax it
     least_size: ClassVar[float]  # that matters
     of_family: ClassVar[bool] = False
+    of_every_row: ClassVar[bool] = False  # else it looks at one of each person's rows
     rescales: ClassVar[bool] = False  # whether the wider model's own parameters have other units
 
     term: int = -1
+    coefficient: int = -1
+
+    def each(self, coefficients: int) -> list["Assumption"]:
+        """Itself, or one for each coefficient."""
+        return [self]
 
     def applies(self, needs: type[Needs]) -> bool:
         return needs.models_error

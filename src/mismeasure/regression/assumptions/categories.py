@@ -16,13 +16,15 @@ if TYPE_CHECKING:
     from mismeasure.regression.examination import Examination
 
 
-def _accuracy_follows(seen: "Examination", given: list[Array], tested: list[Array]) -> Test:
+def _accuracy_follows(
+    seen: "Examination", term: int, given: list[Array], tested: list[Array]
+) -> Test:
     """A score test within each true category.
 
     The size is about the share of all rows whose category the difference in accuracy would change.
     """
-    assert seen.dataset.rows.categories is not None
-    reading, truth, _, level = seen.dataset.rows.categories
+    error = seen.structure.discrete_error(term)
+    reading, truth, level, _ = error.of(seen.dataset.rows)
 
     def within(category: Array) -> tuple[Array, ...]:
         among = seen.rows.used & (truth == category) & (reading >= 0)
@@ -36,7 +38,7 @@ def _accuracy_follows(seen: "Examination", given: list[Array], tested: list[Arra
         size = jnp.sqrt(squares * count) / jnp.sum(seen.rows.used & (truth >= 0))
         return jnp.where(enough, statistic, 0), df * enough, enough * size
 
-    statistics, df, sizes = jax.vmap(within)(jnp.arange(2))
+    statistics, df, sizes = jax.vmap(within)(jnp.arange(error.size))
     return Test(
         statistics.sum() / df.sum(),
         df.sum(),
@@ -51,7 +53,7 @@ class AccuracyIgnoresOutcome(Assumption):
     least_size = 0.005
 
     def test(self, seen: "Examination") -> Test:
-        test = _accuracy_follows(seen, seen.covariates(seen.rows.used), [seen.score])
+        test = _accuracy_follows(seen, self.term, seen.covariates(seen.rows.used), [seen.score])
         return test._replace(widens=seen.structure.outcome.is_binary)
 
 
@@ -61,7 +63,9 @@ class AccuracyIgnoresCovariates(Assumption):
     least_size = 0.03
 
     def test(self, seen: "Examination") -> Test:
-        return _accuracy_follows(seen, [seen.score], seen.covariates(seen.rows.used))
+        # Within a true outcome, its reading is the very thing that is tested.
+        given = [] if seen.structure.discrete_error(self.term).of_outcome else [seen.score]
+        return _accuracy_follows(seen, self.term, given, seen.covariates(seen.rows.used))
 
 
 class StatedAccuracy(Assumption):
@@ -75,19 +79,18 @@ class StatedAccuracy(Assumption):
     least_size = 0.005
 
     def test(self, seen: "Examination") -> Test | None:
-        assert seen.structure.binary is not None
-        assert seen.dataset.rows.categories is not None
-        limits = seen.dataset.priors.limits[seen.structure.binary.error.accuracy]
+        error = seen.structure.discrete_error(self.term)
+        limits = seen.dataset.priors.limits[error.accuracy]
         if not (fixed := limits.are(Support.FIXED)).any():
             return None
-        categories, used = seen.dataset.rows.categories, seen.rows.used
-        sides = jnp.stack([seen.score, *seen.covariates(used)])
+        categories, used = error.of(seen.dataset.rows), seen.rows.used
+        sides = jnp.stack([seen.score * (not error.of_outcome), *seen.covariates(used)])
         strata = 1.0 * jnp.vstack([used, sides > 0, sides < 0])
         read = by_level(categories.level, 1.0 * (categories.reading >= 0))
         count, ones = read @ strata.T, (read * (categories.reading == 1)) @ strata.T
         stated = jnp.where(fixed, limits.lower, 1).reshape(-1, 2)
         expected = jnp.clip(ones / count, 1 - stated[:, 1:], stated[:, :1])
-        validated, right = categories.tally()
+        validated, right = error.right_in(categories, used | True)
         count, hits, chance = (
             jnp.append(by_stratum, by_truth[np.flatnonzero(fixed)])
             for by_stratum, by_truth in (

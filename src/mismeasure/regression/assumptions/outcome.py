@@ -24,14 +24,14 @@ if TYPE_CHECKING:
 EDGES = np.array([-1.4, -0.7, 0, 0.7, 1.4, 2.5])  # of bins, in SDs of the events
 
 
-class _OfFamily(Assumption):
-    of_family = True
+class OfFamily(Assumption):
+    of_family = of_every_row = True
 
     def applies(self, needs: type[Needs]) -> bool:
         return True
 
 
-class Dispersion(_OfFamily):
+class Dispersion(OfFamily):
     claim = "the variance of {outcome} equals its mean, as the {family} family has it"
     remedy = "Write family='negative_binomial' if it is larger, or family='gaussian' if smaller."
     least_size = 0.15
@@ -54,7 +54,56 @@ class Dispersion(_OfFamily):
         return variance_ratio(ratio, jnp.where(under < 1, under_df, over_df), size)
 
 
-class Zeros(_OfFamily):
+class BinomialDispersion(OfFamily):
+    claim = "the trials of {outcome} are independent"
+    remedy = "Add a random effect (1 | row), with a column that numbers the rows, or give cluster=."
+    least_size = 0.15
+
+    def test(self, seen: "Examination") -> Test:
+        response, chance = seen.rows.response, jax.nn.sigmoid(seen.naive.eta)
+        used, spread = seen.rows.used & (response.trials > 1), chance * (1 - chance)
+        variance = response.trials * spread * (1 + (response.trials - 1) * spread * seen.unseen)
+        weights = used * variance / (1 + variance)
+        squares = (response.lower - response.trials * chance) ** 2
+        df = weights.sum() ** 2 / jnp.sum(weights**2 * (1 + 0.5 / variance)) - len(
+            seen.naive.design
+        )
+        ratio = jnp.sum(weights * squares / variance) / weights.sum()
+        ratio = jnp.maximum(ratio * used.sum() / (used.sum() - len(seen.naive.design)), 1)
+        return variance_ratio(ratio, jnp.where(df > 2, df, jnp.nan), ratio - 1)
+
+
+class IndependentRows(Assumption):
+    """The products of one person's residuals, beyond what their shared true values could give.
+
+    The size is the correlation that is left.
+    """
+
+    claim = "the outcomes of one person's rows are independent"
+    remedy = "Add a random effect for each person, as in (1 | id)."
+    least_size, of_every_row = 0.05, True
+
+    def applies(self, needs: type[Needs]) -> bool:
+        return True
+
+    def test(self, seen: "Examination") -> Test:
+        rows, naive = seen.rows, seen.naive
+        residuals = rows.used * naive.working * jnp.sqrt(naive.weights)
+        shared = rows.used * jnp.sqrt(naive.weights * seen.unseen) * seen.structure.is_shared
+
+        def over_pairs(values: Array) -> Array:
+            totals = jax.ops.segment_sum(
+                jnp.stack([values, values**2], 1), rows.leader, len(values)
+            )
+            return totals[:, 0] ** 2 - totals[:, 1]
+
+        excess, pairs = over_pairs(residuals) - over_pairs(shared), over_pairs(1.0 * rows.used)
+        size = excess.sum() / pairs.sum() / mean_over(rows.used, residuals**2)
+        own, people = excess - pairs * excess.sum() / pairs.sum(), jnp.sum(pairs > 0)
+        return Test(excess.sum() ** 2 / (own @ own), 1.0, size, people - 1.0, 0.5)
+
+
+class Zeros(OfFamily):
     claim = "{outcome} has as many zeros as the {family} family gives"
     remedy = (
         "Try family='negative_binomial'. If zeros have a cause of their own, fit "
@@ -78,7 +127,7 @@ class Zeros(_OfFamily):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Curves(_OfFamily):
+class Curves(OfFamily):
     """Events against those expected, in bins of time, and of the residual from the fit.
 
     The size is the most that their running totals differ by, as a share of all the events.

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from mismeasure.posterior.parameters import Support
+from mismeasure.regression import two_phase
 from mismeasure.regression.assumptions.base import (
     OUTCOME,
     Assumption,
@@ -37,13 +38,19 @@ class Errors(NamedTuple):
 
     @classmethod
     def of(cls, seen: "Examination", term: int) -> "Errors":
-        part, own = seen.structure.measurements[term], seen.dataset.replicates[term]
+        part, own = (
+            seen.structure.measurements[term],
+            seen.structure.measurements[term].validation(seen.dataset),
+        )
         sds = seen.guess.starts[part.sd].value
         if part.has_limit:
             level = jnp.where(own.validated, own.truth, own.mean)
             clear = level > own.limit + 2.5 * by_row(sds, own.level) * jnp.sqrt(own.unit)
             own = own._replace(detected=own.detected & clear & (own.present == own.detected).all(0))
-        given = centred(own.truth if part.is_modelled else own.mean, own.paired)
+        given = own.truth if part.is_modelled else own.mean
+        if part.reference is not None:  # its second reading does not share the first's error
+            given = seen.dataset.replicates[part.reference].values[1]
+        given = centred(given, own.paired)
         members = by_level(own.level, jnp.ones_like(given))
         bias = [1.0, given, *seen.covariates(own.paired)] if part.has_reference else []
         groups = {
@@ -260,17 +267,34 @@ class NoWildReadings(Assumption):
 
 
 class ValidationIgnoresOutcome(Assumption):
+    """Once the rows are weighted, what is left to refute is that each kind could be chosen."""
+
     claim = "the rows with a reference value for {term} were chosen without regard to the outcome"
     remedy = "Use method='bayes' or 'ml', which allow for that."
+    wider: ClassVar = {"two_phase": True}
     least_size = 0.15  # SDs of the outcome, between the validated rows and the others
 
     def applies(self, needs: type[Needs]) -> bool:
         return needs.models_error and not needs.uses_likelihood
 
     def test(self, seen: "Examination") -> Test:
-        used, (validated, reading) = seen.rows.used, seen.validation(self.term)
-        reading, share = centred(reading, used), mean_over(used, validated)
-        given = [reading, jnp.abs(reading), seen.score, jnp.abs(seen.score)]
-        regressors = [*seen.covariates(used), *(centred(each, used) for each in given)]
+        test, regressors = self._unweighted(seen), seen.selection(self.term)
+        chances = two_phase.chances(seen.rows, seen.validation(self.term)[0], regressors)
+        can_weight = two_phase.can_weight(seen.rows.used, chances)
+        if seen.structure.errors[self.term].two_phase:
+            test = test._replace(size=jnp.where(can_weight, 0, test.size))
+        return test._replace(widens=can_weight)
+
+    def _unweighted(self, seen: "Examination") -> Test:
+        used, (validated, _) = seen.rows.used, seen.validation(self.term)
+        share, regressors = mean_over(used, validated), seen.selection(self.term)
         fit = Sequential.of(regressors, centred(1.0 * validated, used), used.sum() - 1)
-        return fit.test(slice(-2, None), 1 / used.sum() / (share * (1 - share)) ** 2)
+        return fit.test(slice(-3, None), 1 / used.sum() / (share * (1 - share)) ** 2)
+
+
+class MissingIgnoresOutcome(ValidationIgnoresOutcome):
+    claim = "whether {term} is missing does not depend on the outcome"
+    wider: ClassVar = {}
+
+    def test(self, seen: "Examination") -> Test:
+        return self._unweighted(seen)

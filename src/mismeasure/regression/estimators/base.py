@@ -75,7 +75,7 @@ class Estimator:
         """Why it cannot serve this model, and what can."""
         if self.uses_likelihood:
             return None
-        if self.models_error and not (structure.measurements or structure.binary):
+        if self.models_error and not structure.errors:
             return f"method={self.name!r} corrects an me() or mc() term, and there is none."
         if any(Support.FIXED in whole.priors.limits[s].kinds for s in structure.outcome_slots):
             return (
@@ -95,7 +95,7 @@ class Estimator:
         return self.over(batch, prepare, structure, room_for_non_detects(structure, batch))(batch)
 
     def from_points(self, point: wald.Point, structure: Structure, batch: Dataset) -> Estimate:
-        scales = wald.Scales.of(take(batch.priors, 0), self.slots(structure))
+        scales = wald.Scales.of(structure, take(batch.priors, 0), self.slots(structure))
         summary = wald.summarise(point, scales, self.run.level)
         status = np.asarray(point.status)
         return Estimate(summary, status, batch.priors, np.zeros_like(status), point=point)

@@ -9,7 +9,7 @@ from mismeasure.engine.base import Sampler
 from mismeasure.engine.hamiltonian import CAUTIOUS_HMC, HMC
 from mismeasure.engine.independence import CAUTIOUS_INDEPENDENCE, INDEPENDENCE
 from mismeasure.engine.markov import CAUTIOUS_NUTS, NUTS, RANDOM_WALK
-from mismeasure.regression import gibbs
+from mismeasure.regression import gibbs, sandwich
 from mismeasure.regression.dataset import Dataset
 from mismeasure.regression.estimators.base import Estimate, Estimator
 from mismeasure.regression.model import Regression
@@ -32,15 +32,16 @@ class Bayes(Estimator):
     uses_priors = uses_likelihood = True
 
     def obstacle(self, structure: Structure, whole: Dataset) -> str | None:
-        compressed = whole.pattern is not None
-        if self.sampler == "gibbs" and (
-            what := gibbs.obstacle(structure, whole.priors, compressed)
-        ):
+        if self.sampler == "gibbs" and (what := gibbs.obstacle(structure, whole)):
             return f"sampler='gibbs' cannot serve {what}. Use auto, nuts or any other."
         return None
 
     def estimate(self, structure: Structure, batch: Dataset, keys: np.ndarray) -> Estimate:
         model = (gibbs.LatentRegression if self.sampler == "gibbs" else Regression)(structure)
         data = self.prepared(structure, batch)
+        if batch.rows.sampling:
+            finer = Regression(structure, fineness=int(structure.needs_quadrature))
+            adjust = self.over(batch, sandwich.adjustment, finer, repeats=8 * finer.work_for_a_row)
+            data = data._replace(adjustment=adjust(data))
         found = driver.sample(model, data, keys, SAMPLERS[self.sampler], self.run)
         return Estimate(found.summary, found.status, data.priors, found.fineness, found)

@@ -19,10 +19,14 @@ from mismeasure.engine.batching import map_within_memory
 from mismeasure.errors import InputError
 from mismeasure.posterior.parameters import Slot, Support, Values
 from mismeasure.posterior.settings import as_record
+from mismeasure.regression import sandwich
 from mismeasure.regression.dataset import Dataset
 from mismeasure.regression.estimators import extrapolants, wald
 from mismeasure.regression.estimators.base import Estimate, Estimator, Path
-from mismeasure.regression.refitting import Refitter, Solution, recorded_design
+from mismeasure.regression.examination import validation_weights
+from mismeasure.regression.individuals import written_out
+from mismeasure.regression.refitting import recorded_design, refitter_for
+from mismeasure.regression.refitting.base import Solution
 from mismeasure.regression.structure import Structure
 
 INTERVALS = ("jackknife", "asymptotic", "bootstrap")
@@ -69,44 +73,46 @@ def _estimate_errors(structure: Structure, dataset: Dataset, sds: Array) -> tupl
 
     A τ is as estimated where its entry in `sds` is NaN.
     """
-    values, variances = {}, {}
-    for part, own, sd in zip(structure.measurements, dataset.replicates, sds, strict=True):
-        values[part.sd] = jnp.where(jnp.isnan(sd), jnp.sqrt(own.squares.sum() / own.df.sum()), sd)[
-            None
-        ]
-        variances[part.sd] = values[part.sd] ** 2 / (2 * own.df.sum())
-    if structure.binary and dataset.rows.categories:
-        slot, (count, right) = (
-            structure.binary.error.accuracy,
-            dataset.rows.categories.tally(),
-        )
-        values[slot], variances[slot] = right / count, right * (count - right) / count**3
+    values, variances, rows = {}, {}, dataset.rows
+    weight = rows.among(rows.leads if structure.is_shared else rows.used | True) * 1.0
+    if (chosen := validation_weights(structure, dataset)) is not None:
+        weight *= chosen
+    for part, sd in zip(structure.measurements, sds, strict=True):
+        own, df = part.by_moments(dataset, weight)
+        values[part.sd] = jnp.where(jnp.isnan(sd), own, sd)[None]
+        variances[part.sd] = values[part.sd] ** 2 / (2 * df)
+    for error, _ in structure.discrete:
+        found, variance = error.by_moments(rows, weight)
+        values, variances = values | found, variances | variance
     for slot, limits in dataset.priors.limits.items():
         if slot in values:
             values[slot] = jnp.where(limits.are(Support.FIXED), limits.lower, values[slot])
     return values, variances
 
 
-def _noisier_design(
+def _noisier(
     structure: Structure, dataset: Dataset, errors: Values, key: Array, normals: Array, zeta: Array
-) -> Array:
-    """`normals` blur the `me` terms, and `key` flips the `mc` term."""
-    rows, latents = dataset.rows, []
+) -> tuple[Array, Array]:
+    """The design and the outcome. `normals` blur the `me` terms, and `key` flips the `mc` terms."""
+    rows, latents, state = dataset.rows, [], []
+    place = rows.leader if structure.is_shared else slice(None)  # a person's rows share their noise
     for part, own, normal in zip(structure.measurements, dataset.replicates, normals, strict=True):
         sd = errors[part.sd][0] * jnp.sqrt(own.unit / own.present.sum(axis=0).clip(1))
-        latents.append(own.recorded + sd * jnp.sqrt(zeta) * normal)
-    if structure.binary and rows.categories:
-        rows = rows.given(structure.binary.error.noisier(key, errors, rows.categories, zeta))
-    return structure.design(rows, latents)
+        latents.append(own.recorded + sd * jnp.sqrt(zeta) * normal[place])
+    for error, _ in structure.discrete:
+        own_key = jax.random.fold_in(key, error.place) if error.place else key
+        state.append(error.noisier(own_key, errors, error.of(rows), zeta)[place])
+    rows = structure.given(rows, state)
+    return structure.design(rows, latents), rows.response.lower
 
 
 def _extrapolate(
     structure: Structure, options: SimexOptions, dataset: Dataset, key: Array, errors: Values
 ) -> tuple[wald.Point, Path]:
     design = recorded_design(structure, dataset)
-    refitter = Refitter.around(structure, dataset.rows, design)
+    refitter = refitter_for(structure, dataset, design)
     naive = refitter.solve(refitter.whiten(design), refitter.start)
-    asymptotic = options.interval == "asymptotic"
+    asymptotic = options.interval == "asymptotic" or bool(dataset.rows.sampling)
     blurring, flipping = jax.random.split(key)
     pairs = (options.copies + 1) // 2
     normals = jax.random.normal(
@@ -117,11 +123,10 @@ def _extrapolate(
         def refit(pair: tuple[Array, Array]) -> tuple[Solution, Array | int]:
             copy, start = pair
             noise = jax.random.fold_in(flipping, copy), (1 - 2 * (copy % 2)) * normals[copy // 2]
-            white = refitter.whiten(_noisier_design(structure, dataset, errors, *noise, zeta))
-            found = refitter.solve_nearby(white, start)
-            return found, found.covariance @ refitter.scores(
-                white, found.position
-            ) if asymptotic else 0
+            noisy, outcome = _noisier(structure, dataset, errors, *noise, zeta)
+            own = refitter.with_outcome(outcome) if structure.outcome_error else refitter
+            found = own.solve_nearby(white := own.whiten(noisy), start)
+            return found, found.covariance @ own.scores(white, found.position) if asymptotic else 0
 
         found, influence = map_within_memory(
             refit, (jnp.arange(len(starts)), starts), 4 * design.size
@@ -145,11 +150,14 @@ def _extrapolate(
         extrapolants.weights(kind, zeta, np.linspace(-1, zeta[-1], CURVE_POINTS), curvature) @ means
     )
     variance = jnp.tensordot(extrapolants.weights(kind, zeta, -1, curvature, True), variances, 1)
-    covariance = variance @ variance.T if asymptotic else variance
+    covariance = sandwich.covariance(variance, dataset.rows) if asymptotic else variance
     path = Path(
         jnp.asarray(zeta), jax.vmap(refitter.report)(means), jax.vmap(refitter.report)(curve)
     )
-    return wald.refitted(refitter, Solution(curve[0], covariance, converged.all())), path
+    point = wald.refitted(
+        refitter, refitter.whiten(design), Solution(curve[0], covariance, converged.all())
+    )
+    return point, path
 
 
 def _bootstrap_ends(most: int, tails: tuple[float, ...], dataset: Dataset, key: Array) -> Array:
@@ -170,6 +178,8 @@ def _simex(
 ) -> tuple[wald.Point, Path]:
     errors, variances = _estimate_errors(structure, dataset, sds)
     point, path = _extrapolate(structure, options, dataset, jax.random.split(key)[0], errors)
+    if not errors:
+        return wald.checked(point), path
     estimate, variance = (dataset.priors.pack(errors, each) for each in (errors, variances))
     point = point._replace(
         estimate=jnp.append(point.estimate, estimate),
@@ -189,25 +199,31 @@ class Simex(Estimator):
         return dataclasses.replace(self, options=as_record(options, SimexOptions))
 
     def slots(self, structure: Structure) -> list[Slot]:
-        accuracy = [structure.binary.error.accuracy] if structure.binary else []
-        return [*structure.outcome_slots, *(each.sd for each in structure.measurements), *accuracy]
+        own = [each.sd for each in structure.measurements]
+        own += [error.accuracy for error, _ in structure.discrete]
+        return [*structure.outcome_slots, *filter(structure.slots.__contains__, own)]
 
     def obstacle(self, structure: Structure, whole: Dataset) -> str | None:
         for part in structure.measurements:
             unserved = {
                 "a detection limit": part.has_limit,
+                "mi()": part.is_exact,
                 f"{part.name} error": not part.takes_noise,
+                "a mismeasured outcome": part.of_outcome,
+                "a reference that has error": not part.has_true_value,
                 "shifts": part.shifts,
                 "me() with by=": part.levels > 1,
             }
             for what in filter(unserved.get, unserved):
                 return f"method='simex' is not defined for {what}. Use bayes, ml or calibration."
-        if structure.binary and self.options.interval == "bootstrap":
+        if any(error.is_exact for error, _ in structure.discrete):
+            return "method='simex' is not defined for mi(). Use bayes, ml or calibration."
+        if structure.discrete and self.options.interval == "bootstrap":
             return "SIMEX's interval='bootstrap' is not defined for mc(). Use jackknife."
         return super().obstacle(structure, whole)
 
     def estimate(self, structure: Structure, batch: Dataset, keys: np.ndarray) -> Estimate:
-        options, terms = self.options, len(structure.measurements)
+        options, terms, batch = self.options, len(structure.measurements), written_out(batch)
         if options.copies * batch.rows.used.shape[1] * max(1, terms) > MOST_NOISE:
             raise InputError(
                 f"Copies times rows times me() terms may be {MOST_NOISE:,} at most. Lower `copies`."
@@ -223,6 +239,8 @@ class Simex(Estimator):
             each.term for each in structure.measurements if len(batch.priors.limits[each.sd].free)
         ]
         for place, j in enumerate(free, first):
+            if structure.measurements[j].stated_by != structure.measurements[j].sd:
+                continue
             df = batch.replicates[j].df.sum(axis=1, keepdims=True)
             summary[:, place, 2:] = summary[:, place, :1] * np.sqrt(df / chdtri(df, tails))
         if self.options.interval != "bootstrap":

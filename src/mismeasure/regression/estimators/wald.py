@@ -11,7 +11,9 @@ from scipy.special import expit, logit, stdtrit
 from mismeasure.engine.base import Status
 from mismeasure.posterior.parameters import Slot
 from mismeasure.posterior.priors import Priors
-from mismeasure.regression.refitting import Refitter, Solution
+from mismeasure.regression import sandwich
+from mismeasure.regression.refitting.base import Refitter, Solution
+from mismeasure.regression.structure import Structure
 
 STATISTICS = ("estimate", "sd", "lower", "upper")
 
@@ -30,13 +32,16 @@ class Scales(NamedTuple):
 
     lower: np.ndarray
     upper: np.ndarray
+    reaches_edge: np.ndarray
 
     @classmethod
-    def of(cls, priors: Priors, slots: list[Slot]) -> "Scales":
+    def of(cls, structure: Structure, priors: Priors, slots: list[Slot]) -> "Scales":
         """`priors` is one data set's."""
         limits = [priors.limits[slot] for slot in slots]
         lower = np.concatenate([np.asarray(each.lower)[each.free] for each in limits])
-        return cls(lower, np.concatenate([np.asarray(each.upper)[each.free] for each in limits]))
+        upper = np.concatenate([np.asarray(each.upper)[each.free] for each in limits])
+        edges = [structure.slots[slot].reaches_edge for slot in slots]
+        return cls(lower, upper, np.repeat(edges, [len(each.free) for each in limits]))
 
     def move(self, estimate: np.ndarray, step: np.ndarray) -> np.ndarray:
         """estimate + step to first order, but taken on the scale that keeps it within limits."""
@@ -44,18 +49,20 @@ class Scales(NamedTuple):
             above, width = estimate - self.lower, self.upper - self.lower
             share = above / width
             bounded = self.lower + width * expit(logit(share) + step / (above * (1 - share)))
-            positive = self.lower + above * np.exp(step / above)
+            # Near the log scale for a small step, but finite from an estimate at the edge.
+            bent = np.maximum(above + step + step**2 / (2 * (above + np.abs(step))), 0)
+            positive = self.lower + np.where(self.reaches_edge, bent, above * np.exp(step / above))
         moved = np.select(
             [self.upper < np.inf, self.lower > -np.inf], [bounded, positive], estimate + step
         )
         return np.where(step == 0, estimate, moved)
 
 
-def refitted(refitter: Refitter, solution: Solution) -> Point:
-    position, covariance, converged = solution
-    jacobian = jax.jacfwd(refitter.report)(position)
-    status = jnp.where(converged, Status.OK, Status.NO_MODE)
-    return Point(refitter.report(position), jacobian @ covariance @ jacobian.T, status)
+def refitted(refitter: Refitter, white: Array, solution: Solution) -> Point:
+    position, covariance, _ = solution
+    jacobian, status = jax.jacfwd(refitter.report)(position), refitter.audit(white, solution)
+    df = sandwich.degrees_of_freedom(refitter.rows)
+    return Point(refitter.report(position), jacobian @ covariance @ jacobian.T, status, df)
 
 
 def summarise(point: Point, scales: Scales, level: float) -> np.ndarray:

@@ -83,9 +83,10 @@ class Normal(Exposure):
         starts, filled, design = {}, {}, self.design.of(dataset.rows.columns)
         for j in self.modelled:
             value, seen, exact, noise, error_variance, _ = proxies[j]
-            guess, limits = Guess.of(value, seen), dataset.priors.limits[self.mean(j)]
+            weights = dataset.rows.among(seen)
+            guess, limits = Guess.of(value, weights), dataset.priors.limits[self.mean(j)]
             starts[self.mean(j)], spread, _ = regress(
-                limits, design, seen, guess, self.design.levels
+                limits, design, weights, guess, self.design.levels
             )
             filled[j] = jnp.where(seen, value, starts[self.mean(j)].value @ design)
             variance = spread**2 - (1 - exact) * noise * error_variance
@@ -122,7 +123,7 @@ class Normal(Exposure):
         name, readings = seen.labels.terms[term], seen.batch.rows.readings[term]
         used, needed = seen.batch.rows.used & readings.seen, len(self.design.columns) + 2
         yield Check(
-            used.sum(axis=1) < needed,
+            seen.batch.rows._replace(used=used).total < needed,
             lambda i: (
                 f"Too few rows have a reading of {name!r}: {used[i].sum()}, and its exposure model "
                 f"needs at least {needed}."

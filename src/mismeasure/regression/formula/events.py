@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from mismeasure.engine.batching import take
+from mismeasure.formulas.terms import columns_of
 from mismeasure.regression.formula.encoded import Encoded
 
 MOST_NAMED = 5
@@ -20,7 +21,8 @@ def eventless_groups(encoded: Encoded, bayes: bool) -> list[str]:
     group = table.group[encoded.positions[rows.used]]
     splits = {"": (np.zeros(len(group), int), [None])}
     for name, column in encoded.covariates.items():
-        if name in encoded.layout.categorical or column.isin((0, 1)).all():
+        is_factor = name in encoded.layout.categorical or column.isin((0, 1)).all()
+        if is_factor and name not in columns_of(encoded.layout.formula.strata):
             splits[str(name)] = pd.factorize(column)  # type: ignore[assignment]
     found, settled = [], set(table.faults)
     for name, (codes, levels) in splits.items():

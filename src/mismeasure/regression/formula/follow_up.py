@@ -54,7 +54,7 @@ def refuse_split_follow_up(
         split,
         lambda _: (
             "follow-up starts where another row's ends, with the same readings. If these are one "
-            "person, their readings and true value would count once for each row. Give each person "
-            "one row, from their first entry to their last exit."
+            "person, their readings and true value would count once for each row. Give the column "
+            "that tells people apart as id=, or give each person one row."
         ),
     )

@@ -3,98 +3,162 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Mapping, Set
+import itertools
+from collections.abc import Callable, Mapping, Sequence, Set
 
 import numpy as np
 import pandas as pd
 from formulaic.formula import SimpleFormula
-from formulaic.parser.types import Term
-from scipy import ndimage
-from scipy.interpolate import CubicSpline
+from formulaic.parser.types import Factor, Term
 
 from mismeasure.errors import InputError
+from mismeasure.formulas.categories import label_of
 from mismeasure.formulas.encoding import Encoder, declared_categorical
 from mismeasure.formulas.expressions import called
+from mismeasure.laws import Numbers
 from mismeasure.posterior.parameters import Parameters, Slot
-from mismeasure.regression.dataset import Curves
 from mismeasure.regression.exposures import DISTRIBUTIONS
 from mismeasure.regression.exposures.base import Exposure
 from mismeasure.regression.exposures.categorical import Categorical
-from mismeasure.regression.formula.levels import Levels
+from mismeasure.regression.formula import curves
+from mismeasure.regression.formula.levels import Levels, Strata
 from mismeasure.regression.formula.parser import Formula
+from mismeasure.regression.least_squares import dependent
 from mismeasure.regression.measurement.base import Measurement
-from mismeasure.regression.measurement.misclassified import Misclassified
 from mismeasure.regression.outcomes.base import Outcome
 from mismeasure.regression.parts import Design, Labels
-from mismeasure.regression.structure import BinaryTerm, Coefficient, Structure
+from mismeasure.regression.random_effects import RandomEffects
+from mismeasure.regression.structure import Coefficient, DiscreteTerm, Structure
 from mismeasure.tables.numeric import NumericTable
 
-_CURVE_POINTS, _MOST_KNOTS = 513, 12
+_EXTENDED = ", extrapolation='extend'"
+_INTERCEPT = Term([Factor("1", eval_method="literal")])
+MOST_STRATA_IN_EXPOSURE = 60
 
 
 class Layout:
-    """Which error-free column each coefficient multiplies, in the outcome and exposure models."""
+    """Which error-free column each coefficient multiplies, in the outcome and exposure models.
+
+    The columns are the outcome's, then the exposure model's own, then people's summaries of some.
+    """
 
     def __init__(
         self,
         formula: Formula,
         outcome: Outcome,
         frame: pd.DataFrame,
-        best: Mapping[str, np.ndarray],
+        best: Mapping[str, Numbers],
         by: Mapping[int, Levels],
+        strata: Strata | None = None,
+        summarise: Callable[[np.ndarray], np.ndarray] | None = None,
     ) -> None:
-        """`best` holds each row's best guess at each true value, from which splines get knots."""
-        self.formula, self.best, self.by = formula, best, by
+        """`best` holds each row's best guess at each true value, from which splines get knots.
+
+        If people's rows share true values, `summarise` gives each row its person's columns.
+        """
+        self.formula, self.best, self.by, self.strata = formula, best, by, strata
         self.categorical = declared_categorical(formula.factors.values()).union(
-            str(name) for name, column in frame.items() if column.dtype != float
+            (str(name) for name, column in frame.items() if column.dtype != float),
+            (term.name for term in formula.discrete if term.is_factor),
         )
-        predictors = SimpleFormula(map(self._extend_splines, formula.predictors))
-        self.outcome, naive = Encoder.learn(predictors, frame.assign(**best))
+        terms = [self._extend_splines(term) for term in formula.predictors]
+        self.skipped = int(not outcome.has_intercept)  # which still decides how factors are coded
+        if self.skipped:
+            terms = [_INTERCEPT, *(term for term in terms if term != _INTERCEPT)]
+        self.outcome, naive = Encoder.learn(SimpleFormula(terms), frame.assign(**best))
         self.exposure: Encoder | None = None
         self.stored: list[int] = []  # the outcome's columns that hold more than a true value
-        coefficients, binary = self._place_coefficients()
+        self.summarised: list[int] = []
+        coefficients, self.holding = self._place_coefficients()
+        if not coefficients:
+            raise InputError(f"The {outcome.name} family has no intercept, and needs a covariate.")
         plain = [k for k, each in enumerate(coefficients) if each.term is None]
-        levels = self.outcome.levels(naive, set(plain) - binary)
+        fixed = set(plain).difference(*self.holding)
+        levels = () if self.skipped else self.outcome.levels(naive, fixed)
 
-        self.adds_intercept = False
-        design = (
-            self._place_exposure(frame, coefficients, plain, levels) if formula.terms else Design()
-        )
-        changing = {coefficients[k].column for k in binary}
-        columns = dict.fromkeys([*(coefficients[k].column or 0 for k in plain), *design.columns])
+        self.adds_intercept, self._learnt, self._interacts = False, (frame, naive), True
+        design, columns = Design(), [coefficients[k].column or 0 for k in plain]
+        changing = [{coefficients[k].column for k in each} for each in self.holding]
+        if formula.terms:
+            design = self._place_exposure(frame, columns, tuple(map(plain.index, levels)))
+        if summarise:
+            design, columns = self._summarise(frame, design, changing, summarise), []
+        self.effects = formula.effects and Encoder.learn(formula.effects.terms, frame)[0]
         self.structure = Structure(
             outcome,
             tuple(coefficients),
             levels,
-            *self._parts(design, changing),
-            covariates=tuple(column for column in columns if column not in changing),
+            *self._continuous_parts(design),
+            discrete=self._discrete_parts(design, changing),
+            covariates=tuple(
+                column
+                for column in dict.fromkeys([*columns, *design.columns])
+                if not any(column in each for each in changing)
+            ),
+            effects=self._random_effects(outcome),
+            is_shared=bool(summarise),
         )
-        self._learnt = frame, naive
-        self.curves = self._tabulate(frame, best) if self.structure.has_curves else None
+        self._interacts = any(None not in each[:2] for each in coefficients)
+        self.curves = self._tabulate(frame) if self.structure.has_curves else None
+        self._refuse_unshared()
 
-    def _parts(
-        self, design: Design, changing: Set[int | None]
-    ) -> tuple[tuple[Measurement, ...], Exposure, BinaryTerm | None]:
-        """`changing` are the columns that hold the misclassified covariate."""
-        formula, binary, count = self.formula, None, len(self.formula.measured)
-        levels = [len(self.by[j].labels) if j in self.by else 1 for j in range(count + 1)]
+    def _error_levels(self, term: int) -> dict[str, Numbers]:
+        levels = len(self.by[term].labels) if term in self.by else 1
+        return {"levels": levels, "on_outcome": self.formula.on_outcome(self.formula.terms[term])}
+
+    def _continuous_parts(self, design: Design) -> tuple[tuple[Measurement, ...], Exposure]:
+        terms = self.formula.measured
+        places = {term.name: j for j, term in enumerate(terms) if term.is_covariate}
+        references = {term.measures: j for j, term in enumerate(terms)}
         parts = tuple(
-            dataclasses.replace(term.part(j), levels=levels[j], on_outcome=formula.on_outcome(term))
-            for j, term in enumerate(formula.measured)
+            dataclasses.replace(
+                term.part(j),
+                measures=places[term.measures] if term.measures else None,
+                reference=references[term.name] if term.noisy_reference else None,
+                **self._error_levels(j),
+            )
+            for j, term in enumerate(terms)
         )
-        if term := formula.binary:
-            kept = [i for i, column in enumerate(design.columns) if column not in changing]
-            own = Design(
-                tuple(design.columns[i] for i in kept), tuple(map(kept.index, design.levels))
-            )
-            error = Misclassified(
-                count, bool(term.reference), levels[count], formula.on_outcome(term)
-            )
-            binary = BinaryTerm(error, Categorical(count, own))
-        stated = [term.distribution for term in formula.measured]
+        stated = [term.distribution for term in terms if term.is_covariate]
         widest = max(filter(None, stated), key=list(DISTRIBUTIONS).index, default="normal")
-        modelled = tuple(part.term for part in parts if part.is_modelled)
-        return parts, DISTRIBUTIONS[widest].of(stated, modelled, design), binary
+        modelled = tuple(j for j in places.values() if parts[j].is_modelled)
+        return parts, DISTRIBUTIONS[widest].of(stated, modelled, design)
+
+    def _discrete_parts(
+        self, design: Design, changing: Sequence[Set[int | None]]
+    ) -> tuple[DiscreteTerm, ...]:
+        """Each is modelled given those before it. `changing` are the columns that hold each."""
+        found = []
+        for place, term in enumerate(self.formula.discrete):
+            j = len(self.formula.measured) + place
+            own = design.keeping(
+                [c for c in design.columns if all(c not in x for x in changing[place:])]
+            )
+            error = dataclasses.replace(term.part(j, place), **self._error_levels(j))
+            found.append(
+                DiscreteTerm(error, Categorical(j, own, error.size) if term.is_covariate else None)
+            )
+        return tuple(found)
+
+    def _random_effects(self, outcome: Outcome) -> RandomEffects | None:
+        if not self.effects:
+            return None
+        if not 1 <= len(names := self.effects.names) <= 2:
+            raise InputError(
+                f"A random term has an intercept, a slope or both, not {len(names)} effects."
+            )
+        return RandomEffects(len(names), names[0] == "Intercept", outcome.is_linear)
+
+    def _refuse_unshared(self) -> None:
+        """Two true values that a person's rows share must move those rows in one proportion."""
+        structure = self.structure
+        spread = {part.term for part in structure.latent} - {structure.pinned}
+        interacts = any(c.column is not None and c.terms & spread for c in structure.coefficients)
+        if structure.is_shared and len(spread) > 1 and interacts:
+            raise InputError(
+                "With one true value for each person, two me() terms cannot also interact with a "
+                "covariate."
+            )
 
     def calibrate_on(self, term: int, covariates: tuple[int, ...]) -> None:
         """Which columns these are takes the validation rows, which take the layout to encode."""
@@ -104,16 +168,36 @@ class Layout:
 
     @functools.cached_property
     def labels(self) -> Labels:
-        names = [name.replace(_EXTENDED, "") for name in self.outcome.names]
+        formula, names = self.formula, [x.replace(_EXTENDED, "") for x in self.outcome.names]
         extra = self.exposure.names if self.exposure else ["Intercept"] * self.adds_intercept
-        columns = [names[k] for k in self.stored] + extra
+        columns = [names[k] for k in self.stored] + extra + self._stratum_names
         levels = {(j, k): name for j, own in self.by.items() for k, name in enumerate(own.names)}
-        terms, by = self.formula.latent_names, collections.defaultdict(str, levels)
-        return Labels(self.formula.outcome.text, names, terms, columns, by)
+        categories = {
+            (j, k): label_of(label)
+            for j, term in enumerate(formula.discrete, len(formula.measured))
+            for k, label in enumerate(term.categories)
+        }
+        return Labels(
+            formula.outcome.text,
+            names[self.skipped :],
+            [term.name for term in formula.terms],
+            columns + [columns[c] for c in self.summarised],
+            collections.defaultdict(str, levels),
+            categories,
+            self.strata.names if self.strata else (),
+            formula.effects.grouping if formula.effects else "",
+            self.effects.names if self.effects else (),
+        )
 
     @functools.cached_property
     def parameters(self) -> dict[Slot, Parameters]:
         return self.structure.parameters(self.labels)
+
+    @property
+    def _stratum_names(self) -> list[str]:
+        """Of the strata that have a column in the default exposure model."""
+        names = self.strata.names if self.strata and self.adds_intercept else []
+        return names[1:] if len(names) <= MOST_STRATA_IN_EXPOSURE else []
 
     def _extend_splines(self, term: Term) -> Term:
         """True values may lie beyond the readings, where formulaic's B-splines refuse to go."""
@@ -124,35 +208,33 @@ class Layout:
             return Term([type(factor)(f"{factor.expr[:-1]}{_EXTENDED})", eval_method="python")])
         return term
 
-    def _place_coefficients(self) -> tuple[list[Coefficient], set[int]]:
-        """Also returns those whose columns hold the misclassified covariate."""
-        formula, coefficients, binary, curves = self.formula, [], set(), 0
-        measured = [term.name for term in formula.measured]
-        for term, indices in self.outcome.spec.term_indices.items():
+    def _place_coefficients(self) -> tuple[list[Coefficient], list[set[int]]]:
+        """Also returns, for each discrete term, those whose columns hold it."""
+        formula, coefficients, count = self.formula, list[Coefficient](), itertools.count()
+        measured = [term.name for term in formula.measured if term.is_covariate]
+        holding: list[set[int]] = [set() for _ in formula.discrete]
+        for term, indices in list(self.outcome.spec.term_indices.items())[self.skipped :]:
             factors = [formula.factors.get(f.expr.replace(_EXTENDED, "")) for f in term.factors]
             names = {name: factor for factor in filter(None, factors) for name in factor.columns}
-            j = next((j for j, name in enumerate(measured) if name in names), None)
-            if formula.binary and formula.binary.name in names:
-                binary.update(indices)
+            involved = [j for j, name in enumerate(measured) if name in names]
+            j, other, *_ = [*involved, None, None]
+            for own, discrete in zip(holding, formula.discrete, strict=True):
+                if discrete.is_covariate and discrete.name in names:
+                    own.update(k - self.skipped for k in indices)
             for k in indices:
                 if j is not None and names[measured[j]].column is None:
-                    coefficients.append(Coefficient(term=j, curve=curves))
-                    curves += 1
-                elif j is not None and len(factors) == 1:
-                    coefficients.append(Coefficient(term=j))
+                    coefficients.append(Coefficient(term=j, curve=next(count)))
+                elif j is not None and len(factors) == len(involved):
+                    coefficients.append(Coefficient(term=j, other=other))
                 else:
-                    coefficients.append(Coefficient(len(self.stored), j))
+                    coefficients.append(Coefficient(len(self.stored), j, other=other))
                     self.stored.append(k)
-        return coefficients, binary
+        return coefficients, holding
 
     def _place_exposure(
-        self,
-        frame: pd.DataFrame,
-        coefficients: list[Coefficient],
-        plain: list[int],
-        levels: tuple[int, ...],
+        self, frame: pd.DataFrame, plain: list[int], levels: tuple[int, ...]
     ) -> Design:
-        """By default the exposure model has every error-free term, and an intercept."""
+        """By default the exposure model has every error-free term and stratum, and an intercept."""
         first = len(self.stored)
         if self.formula.exposure is not None:
             self.exposure, columns = Encoder.learn(self.formula.exposure, frame)
@@ -160,22 +242,63 @@ class Layout:
                 raise InputError("`exposure` has no term. For a constant mean, write '~ 1'.")
             own = range(len(columns))
             return Design(tuple(first + i for i in own), self.exposure.levels(columns, own))
-        indices = tuple(coefficients[k].column or 0 for k in plain)
         if levels:
-            return Design(indices, tuple(map(plain.index, levels)))
+            return Design(tuple(plain), levels)
         self.adds_intercept = True
-        return Design((first, *indices), (0,))
+        return Design(
+            (first, *plain, *range(first + 1, first + 1 + len(self._stratum_names))), (0,)
+        )
 
-    def columns(self, frame: pd.DataFrame | NumericTable, binary: float = 0.0) -> np.ndarray:
-        """The error-free columns, (column, row), with the misclassified covariate at `binary`."""
+    def _summarise(
+        self,
+        frame: pd.DataFrame,
+        design: Design,
+        changing: Sequence[set[int | None]],
+        summarise: Callable[[np.ndarray], np.ndarray],
+    ) -> Design:
+        """The exposure model takes a person's summary of each column that varies among their rows.
+
+        A summary that tells people apart no better than the columns before it is left out.
+        """
+        last = [len(term.categories) - 1 for term in self.formula.discrete]
+        varying = np.zeros(len(design.columns), bool)
+        for state in ([0] * len(last), last):
+            columns = self.columns(frame, state)
+            varying |= ~np.isclose(summarise(design.of(columns)), design.of(columns), 1e-9, 0).all(
+                1
+            )
+        mixed = [np.arange(len(frame)) // (k + 1) % (size + 1) for k, size in enumerate(last)]
+        people, kept = (
+            summarise(design.of(self.columns(frame, mixed))),
+            list(np.flatnonzero(~varying)),
+        )
+        placed = list(design.columns)
+        for i in np.flatnonzero(varying):
+            wider = people[[*kept, i]][None]
+            if (
+                np.abs(people[i]).max() > 1e-9 * np.abs(design.of(columns)[i]).max()
+                and not dependent(wider, np.ones((1, len(frame)), bool))[0, -1]
+            ):
+                kept.append(i)
+        for i in sorted(set(kept).intersection(np.flatnonzero(varying))):
+            placed[i] = len(columns) + len(self.summarised)
+            self.summarised.append(design.columns[i])
+            for each in changing:
+                each.update([placed[i]] * (design.columns[i] in each))
+        return design._replace(columns=tuple(placed)).keeping([placed[i] for i in sorted(kept)])
+
+    def columns(
+        self, frame: pd.DataFrame | NumericTable, state: Sequence[Numbers] = ()
+    ) -> np.ndarray:
+        """The error-free columns, (column, row), with each discrete term at this category."""
         formula = self.formula
-        interacts = any(None not in each[:2] for each in self.structure.coefficients)
-        if frame is self._learnt[0] and not interacts and not formula.binary:
+        if frame is self._learnt[0] and not self._interacts and not formula.discrete:
             outcome = self._learnt[1]
         else:
-            fixed = dict.fromkeys(formula.latent_names, 1.0)
-            if formula.binary:
-                fixed[formula.binary.name] = binary
+            fixed: dict[str, Numbers] = dict.fromkeys(formula.latent_names, 1.0)
+            for term, category in itertools.zip_longest(formula.discrete, state, fillvalue=0):
+                if term.is_covariate:  # type: ignore[union-attr]
+                    fixed[term.name] = term.value(category)  # type: ignore[union-attr]
             outcome = self.outcome(frame.assign(**fixed))
         xp = outcome.__array_namespace__()
         extra = (
@@ -183,53 +306,35 @@ class Layout:
             if self.exposure
             else xp.ones((int(self.adds_intercept), len(frame)))
         )
-        return xp.vstack([outcome[np.array(self.stored, int)], extra])
+        if self.strata and (later := len(self._stratum_names)):
+            extra = np.vstack([extra, self.strata.of(frame) == np.arange(1, later + 1)[:, None]])
+        columns = xp.vstack([outcome[np.array(self.stored, int)], extra])
+        return xp.vstack([columns, columns[self.summarised]]) if self.summarised else columns
 
-    def _tabulate(self, frame: pd.DataFrame, best: Mapping[str, np.ndarray]) -> Curves:
-        """Each transformation of the true value, over the readings' range and 2 SDs beyond."""
-        term = self.formula.measured[0]
-        latent = term.part().latent(best[term.name])
-        margin = 2 * latent.std() or 1.0
-        grid = np.linspace(latent.min() - margin, latent.max() + margin, _CURVE_POINTS)
-        values = dict.fromkeys(best, 0.0) | {term.name: term.part().true_value(grid)}
-        indices = [
-            k for k, each in enumerate(self.structure.coefficients) if each.curve is not None
-        ]
-        table = self.outcome(frame.iloc[np.zeros(len(grid), int)].assign(**values))[indices]
-        for k, curve in zip(indices, table, strict=True):
-            name, steps = self.labels.coefficients[k], np.abs(np.diff(curve))
-            if not np.isfinite(curve).all() or steps.max() > 0.9 * np.ptp(curve):
-                raise InputError(
-                    f"{name} must be finite and continuous for every true value that the "
-                    f"error allows, {grid[0]:.3g} to {grid[-1]:.3g}. Transform the readings "
-                    "instead, as in me(log(w)), or use error='multiplicative'."
-                )
-        return _as_spline(grid, table) or Curves(
-            grid[0],
-            grid[1] - grid[0],
-            CubicSpline(grid, table.T).c.transpose(0, 2, 1),
-            grid[:0],
-            table[:, :0],
-        )
+    def changes(self, frame: pd.DataFrame | NumericTable, columns: Numbers) -> Numbers:
+        """What `columns` gain in each later state of the discrete covariates, if there are any."""
+        sizes = [len(term.categories) for term in self.formula.discrete if term.is_covariate]
+        later = list(itertools.product(*map(range, sizes)))[1:]
+        found = [self.columns(frame, state) - columns for state in later]
+        return columns.__array_namespace__().stack(found) if found else None
 
+    def _tabulate(self, frame: pd.DataFrame) -> curves.Curves:
+        structure, j = self.structure, self.structure.curved
+        assert j is not None
+        term, part = self.formula.measured[j], structure.measurements[j]
+        own = [k for k, each in enumerate(structure.coefficients) if each.curve is not None]
+        first = frame.assign(**self.best).iloc[:1]
 
-def _as_spline(grid: np.ndarray, table: np.ndarray) -> Curves | None:
-    """The tabulated curves as cubic splines, if they are and have few knots.
+        def functions(latent: np.ndarray) -> np.ndarray:
+            rows = first.iloc[np.zeros(len(latent), int)]
+            table = self.outcome(rows.assign(**{term.name: part.true_value(latent)}))
+            return table[self.skipped :][own]
 
-    Fourth differences vanish but for a bump at each knot, whose centre of mass is the knot.
-    """
-    size, span = np.ptp(table, axis=1, keepdims=True), grid[-1] - grid[0]
-    bumps, along = np.abs(np.diff(table / size, 4)).sum(axis=0), (grid - grid[0]) / span
-    runs, count = ndimage.label(bumps > 1e-12)
-    if count > _MOST_KNOTS:
-        return None
-    knots = (np.ravel(ndimage.center_of_mass(bumps, runs, range(1, count + 1))) + 2) * along[1]
-    basis = np.hstack([np.vander(along, 4), np.maximum(along[:, None] - knots, 0) ** 3])
-    weights = np.linalg.lstsq(basis, table.T)[0]
-    if np.any(1e-7 * size < np.abs(basis @ weights - table.T).T):
-        return None
-    cubic = weights[:4] / span ** np.arange(3, -1, -1)[:, None]
-    return Curves(grid[0], span, cubic[..., None], span * knots, weights[4:].T / span**3)
-
-
-_EXTENDED = ", extrapolation='extend'"
+        names = [self.labels.coefficients[k] for k in own]
+        found = curves.tabulate(functions, part.latent(self.best[term.name]), names)
+        if found.edges is not None:
+            is_alone = all(c.curve is not None for c in structure.coefficients if j in c.terms)
+            self.structure = dataclasses.replace(
+                structure, steps=len(found.edges), is_stepwise=is_alone and curves.is_level(found)
+            )
+        return found

@@ -1,4 +1,4 @@
-"""What an error may depend on: the levels of its `by=` column, and the covariates."""
+"""Groups of rows with parameters of their own: the levels of `by=`, and `strata()`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mismeasure.errors import InputError
+from mismeasure.formulas.categories import label_of, without_c
 from mismeasure.formulas.expressions import Expression
 from mismeasure.regression.dataset import Replicates
 from mismeasure.regression.least_squares import dependent
@@ -21,8 +22,7 @@ class Levels(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        shown = (f"{each:g}" if isinstance(each, float) else each for each in self.labels)
-        return [f"{self.by}={each}" for each in shown]
+        return [f"{self.by}={label_of(each)}" for each in self.labels]
 
     @classmethod
     def learn(
@@ -44,6 +44,37 @@ class Levels(NamedTuple):
         """(level, row). A row whose cell is empty, or is none of the levels, is in none."""
         places = self.labels.get_indexer(pd.Index(read_cells(self.by, table).astype(object)))
         return places == np.arange(len(self.labels))[:, None]
+
+
+class Strata(NamedTuple):
+    expressions: tuple[Expression, ...]
+    labels: pd.MultiIndex
+
+    @classmethod
+    def learn(cls, expressions: tuple[Expression, ...], frame: pd.DataFrame) -> "Strata | None":
+        if not expressions:
+            return None
+        return cls(expressions, _combinations(expressions, frame).unique().sort_values())
+
+    @property
+    def names(self) -> list[str]:
+        shown = [str(without_c(each)) for each in self.expressions]
+        return [
+            ", ".join(f"{name}={label_of(x)}" for name, x in zip(shown, labels, strict=True))
+            for labels in self.labels
+        ]
+
+    def of(self, frame: pd.DataFrame) -> np.ndarray:
+        """Each row's number."""
+        own = _combinations(self.expressions, frame)
+        if ((places := self.labels.get_indexer(own)) < 0).any():
+            [name] = self._replace(labels=own[[places.argmin()]]).names
+            raise InputError(f"The fit has no stratum {name}.")
+        return places
+
+
+def _combinations(expressions: Sequence[Expression], frame: pd.DataFrame) -> pd.MultiIndex:
+    return pd.MultiIndex.from_arrays([np.asarray(without_c(x).apply(frame)) for x in expressions])
 
 
 def read_cells(by: Expression, table: Table) -> pd.Series:

@@ -1,16 +1,21 @@
 """Rows to predict for, encoded as the fitted ones were."""
 
+import ast
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mismeasure.errors import InputError
+from mismeasure.formulas.expressions import Column, Expression
+from mismeasure.formulas.terms import columns_of
 from mismeasure.laws import Response
-from mismeasure.regression.dataset import Categories, Rows
+from mismeasure.regression.dataset import Categories, Replicates, Rows
 from mismeasure.regression.formula.encoded import Encoded
 from mismeasure.regression.formula.padding import at_rows
-from mismeasure.regression.formula.readings import read_binary, read_measured
+from mismeasure.regression.formula.readings import read_category, read_discrete, read_measured
+from mismeasure.regression.formula.terms import Measured, Term
 from mismeasure.regression.structure import Structure
 from mismeasure.tables.table import Table
 
@@ -37,7 +42,10 @@ def read_new_rows(
     table = Table(
         data,
         needed,
-        optional=[*formula.reading_columns, *formula.latent_names],
+        optional=[
+            *columns_of(e for t in formula.terms for e in t.expressions),
+            *formula.latent_names,
+        ],
         learnt=encoded.table.learnt,
     )
     unread = set(formula.reading_columns) - set(formula.by_columns) <= set(table.absent)
@@ -58,31 +66,35 @@ def read_new_rows(
         index=pd.RangeIndex(len(table)),
     )
     offset = formula.offset(table)
-    structure, replicates, categories, known = layout.structure, [], None, []
+    structure, terms = layout.structure, [term for term in formula.terms if term.is_covariate]
+    replicates, categories, known = list[Replicates](), list[Categories](), []
     gaps = [frame.isna().any(axis=1).to_numpy(bool)]
     if given == "truth":
-        known = [table.numbers_or_truth(name) for name in formula.latent_names]
-        for part in structure.measurements:
-            known[part.term] = part.latent(known[part.term])
+        known = [_true_values(term, table) for term in terms]
     else:
         replicates = [read_measured(term, table, fitting=False) for term in formula.measured]
-        categories = read_binary(formula.binary, table) if formula.binary else None
+        categories = [read_discrete(term, table) for term in formula.discrete]
         if as_recorded:
             known = [np.where(each.is_read, each.recorded, np.nan) for each in replicates]
-            known += [categories.reading] if categories else []
+            known += [each.reading for each in categories]
+            known = [x for x, term in zip(known, formula.terms, strict=True) if term.is_covariate]
         for j, levels in () if as_recorded else layout.by.items():
             level = levels.members(table)
-            if formula.on_outcome(formula.terms[j]):  # which is summed over
+            if formula.on_outcome(term := formula.terms[j]) or term.of_outcome:  # it is not needed
                 level = np.ones_like(level)
             gaps.append(~level.any(axis=0))
-            if j < len(replicates):
+            if (place := j - len(replicates)) < 0:
                 replicates[j] = replicates[j]._replace(level=level)
-            elif categories:
-                categories = categories._replace(level=level)
+            else:
+                categories[place] = categories[place]._replace(level=level)
     readings = [
         part.reduce(own) for part, own in zip(structure.measurements, replicates, strict=False)
     ]
-    gaps += [~own.seen for j, own in enumerate(readings) if j not in structure.exposure.modelled]
+    gaps += [
+        ~own.seen
+        for part, own in zip(structure.latent, readings, strict=False)
+        if not part.is_modelled
+    ]
     complete = ~np.any(gaps + [np.isnan(x) for x in [*known, offset] if x is not None], axis=0)
     if not complete.any():
         raise InputError("Every new row has a missing value.")
@@ -92,13 +104,29 @@ def read_new_rows(
     )
     frame, kept = frame[complete], np.flatnonzero(complete)
     offset, readings, categories, known = at_rows((offset, readings, categories, known), kept)
+    used, zeros = np.ones(len(frame), bool), np.zeros(len(frame))
+    response = Response(zeros, stratum=layout.strata.of(frame) if layout.strata else None)
+    exact = Rows(
+        used, None, response, offset, effects=layout.effects(frame) if layout.effects else None
+    )
+    if known or not terms:
+        count = len(structure.latent)
+        columns = layout.columns(frame, [each.astype(int) for each in known[count:]])
+        design = structure.design(exact._replace(columns=columns, curves=layout.curves), known)
+        return NewRows(labels, complete, structure.exact(), exact._replace(columns=design))
     columns = layout.columns(frame)
-    if formula.binary:
-        categories = categories or Categories(None, None, None)
-        categories = categories._replace(change=layout.columns(frame, binary=1.0) - columns)
-    used, response = np.ones(len(frame), bool), Response(np.zeros(len(frame)))
-    rows = Rows(used, columns, response, offset, tuple(readings), categories, layout.curves)
-    if not known and formula.terms:
-        return NewRows(labels, complete, structure, rows)
-    design = structure.design(rows.given(known[-1]) if known else rows, known)
-    return NewRows(labels, complete, structure.exact(), Rows(used, design, response, offset))
+    rows = exact._replace(
+        columns=columns,
+        readings=tuple(readings),
+        categories=tuple(categories),
+        curves=layout.curves,
+        changes=layout.changes(frame, columns),
+    )
+    return NewRows(labels, complete, dataclasses.replace(structure, is_shared=False), rows)
+
+
+def _true_values(term: Term, table: Table) -> np.ndarray:
+    """Latent values, or the numbers of categories, from the column that has the term's name."""
+    if isinstance(term, Measured):
+        return term.part().latent(table.numbers_or_truth(term.name))
+    return read_category(term, Expression(Column(term.name, ast.Load())), table)

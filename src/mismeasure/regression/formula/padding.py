@@ -71,15 +71,10 @@ def is_uniform(readings: Readings) -> bool:
 
 def silence_padding(batch: Dataset, real: Numbers, uniform: Sequence[bool]) -> Dataset:
     """A term that is `uniform` keeps the noise of one row for all."""
-    rows, readings = batch.rows, []
-    for each, alike in zip(rows.readings, uniform, strict=True):
-        if each.non_detects is not None:
-            each = each._replace(non_detects=each.non_detects * real[:, None])
-        if alike:
-            each = each._replace(seen=each.seen[:, :1], noise=each.noise[:, :1])
-        readings.append(each)
-    rows = rows._replace(readings=tuple(readings)).without(~real)
-    replicates = [
-        each._replace(detected=each.detected & real[:, None]) for each in batch.replicates
-    ]
-    return batch._replace(rows=rows, replicates=tuple(replicates))
+    batch = batch.without(~real)
+    readings = tuple(
+        each._replace(seen=each.seen[:, :1], noise=each.noise[:, :1]) if alike else each
+        for each, alike in zip(batch.rows.readings, uniform, strict=True)
+    )
+    counts = None if batch.rows.counts is None else batch.rows.counts * real
+    return batch._replace(rows=batch.rows._replace(readings=readings, counts=counts))

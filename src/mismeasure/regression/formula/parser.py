@@ -1,86 +1,76 @@
-"""Read a regression's formula: its terms for error, and its offsets."""
+"""Read a regression's formula: its terms for error, its offsets, strata and random effects."""
 
 import ast
 import dataclasses
 import functools
-from collections.abc import Collection
-from typing import TypeVar
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from formulaic.formula import SimpleFormula
+from formulaic.parser.algos import tokenize
 
 from mismeasure.errors import InputError
 from mismeasure.formulas.expressions import Column, Expression, called
-from mismeasure.formulas.grammar import bind_arguments, expression_of
+from mismeasure.formulas.grammar import bind_arguments, expression_of, read_formula
 from mismeasure.formulas.responses import LeftSide
+from mismeasure.formulas.syntax import escape, parse, unescape
 from mismeasure.formulas.terms import columns_of, parse_covariates, rewrite, split_formula
-from mismeasure.posterior.settings import one_of
-from mismeasure.regression.exposures import DISTRIBUTIONS
-from mismeasure.regression.measurement import ERRORS
-from mismeasure.regression.measurement.base import Measurement
+from mismeasure.regression.formula.served import refuse_unserved
+from mismeasure.regression.formula.terms import MAKERS, Discrete, Measured, Term
 from mismeasure.tables.table import Table
 
-Constant = TypeVar("Constant", str, float, bool)
+_EFFECTS = "random_effects"  # stands for them, since formulaic's grammar has no such term
+_ALONE = ("offset", "strata", _EFFECTS)
 
 
-@dataclasses.dataclass(frozen=True)
-class Measured:
-    """An `me()` term. What the user did not state is None, and may be widened."""
+class Roles(NamedTuple):
+    """The columns that say how the rows were sampled."""
 
-    name: str
-    readings: tuple[Expression, ...]
-    reference: Expression | None
-    sd: Expression | None
-    lod: Expression | None
-    error: str | None
-    distribution: str | None
-    shifts: bool | None
-    by: Expression | None
+    id: str | None = None
+    counts: str | None = None
+    weights: str | None = None
+    cluster: str | None = None
+    strata: str | None = None
 
     @property
-    def expressions(self) -> list[Expression]:
-        return list(filter(None, [*self.readings, self.reference, self.sd, self.lod, self.by]))
-
-    def part(self, place: int = 0) -> Measurement:
-        """With neither levels nor covariates yet, which the data give."""
-        flags = map(bool, (self.reference, self.lod, self.shifts))
-        return ERRORS[self.error or "classical"](place, len(self.readings), *flags)  # type: ignore[arg-type]
+    def is_survey(self) -> bool:
+        return any((self.weights, self.cluster, self.strata))
 
 
-@dataclasses.dataclass(frozen=True)
-class Binary:
-    """An `mc()` term."""
+class Effects(NamedTuple):
+    """`(terms | grouping)`."""
 
-    name: str
-    reading: Expression
-    reference: Expression | None
-    sensitivity: float | None
-    specificity: float | None
-    by: Expression | None
-
-    @property
-    def expressions(self) -> list[Expression]:
-        return list(filter(None, [self.reading, self.reference, self.by]))
+    terms: SimpleFormula
+    grouping: str
 
 
 @dataclasses.dataclass(frozen=True)
 class Formula:
     text: str
     outcome: LeftSide
-    predictors: SimpleFormula  # with each me() and mc() replaced by a column of its name
+    predictors: SimpleFormula  # with each me(), mc() and mi() replaced by a column of its name
     exposure: SimpleFormula | None
-    measured: tuple[Measured, ...]
-    binary: Binary | None
+    measured: tuple[Measured, ...]  # covariates, then their noisy references, then the outcome
+    discrete: tuple[Discrete, ...]  # likewise
     offsets: tuple[Expression, ...]
-    factors: dict[str, Expression]  # those of `predictors` and `exposure`, by their text
+    factors: dict[str, Expression]  # all that the error-free columns come from, by their text
+    strata: tuple[Expression, ...] = ()
+    effects: Effects | None = None
+    roles: Roles = Roles()  # noqa: RUF009  (it is immutable)
 
     @property
-    def terms(self) -> list[Measured | Binary]:
-        return [term for term in (*self.measured, self.binary) if term]
+    def terms(self) -> list[Term]:
+        return [*self.measured, *self.discrete]
 
     @property
     def latent_names(self) -> list[str]:
-        return [term.name for term in self.terms]
+        """Of the covariates whose true values are unseen."""
+        return [term.name for term in self.terms if term.is_covariate]
+
+    @property
+    def outcome_term(self) -> Term | None:
+        return next((term for term in self.terms if term.of_outcome), None)
 
     @property
     def covariates(self) -> list[str]:
@@ -89,8 +79,8 @@ class Formula:
 
     @property
     def reading_columns(self) -> list[str]:
-        """The columns that me() and mc() terms use."""
-        return columns_of(each for term in self.terms for each in term.expressions)
+        """The columns that the covariates' me(), mc() and mi() terms use."""
+        return columns_of(e for term in self.terms if not term.of_outcome for e in term.expressions)
 
     @property
     def by_columns(self) -> list[str]:
@@ -98,8 +88,12 @@ class Formula:
 
     @property
     def columns(self) -> list[str]:
-        own = columns_of([*self.outcome.parts.values(), *self.offsets])
-        return list(dict.fromkeys([*own, *self.reading_columns, *self.covariates]))
+        term = self.outcome_term
+        own = columns_of(
+            [*(term.expressions if term else self.outcome.parts.values()), *self.offsets]
+        )
+        roles = filter(None, [*self.roles, self.effects and self.effects.grouping])
+        return list(dict.fromkeys([*own, *self.reading_columns, *self.covariates, *roles]))
 
     @property
     def learns(self) -> bool:
@@ -107,36 +101,51 @@ class Formula:
         own = [*self.outcome.parts.values(), *self.offsets, *self.factors.values()]
         return any(each.learns for each in own + [e for t in self.terms for e in t.expressions])
 
-    def on_outcome(self, term: Measured | Binary) -> bool:
+    def on_outcome(self, term: Term) -> bool:
         return bool(term.by and set(term.by.columns) & set(self.outcome.columns))
 
-    def with_term(self, place: int, term: Measured | Binary) -> "Formula":
-        if isinstance(term, Binary):
-            return dataclasses.replace(self, binary=term)
-        measured = *self.measured[:place], term, *self.measured[place + 1 :]
-        return _served(dataclasses.replace(self, measured=measured))
+    def with_terms(self, terms: Iterable[Term]) -> "Formula":
+        """In their proper order, and refused if the model is not served."""
+        ordered = sorted(terms, key=lambda term: (term.of_outcome, not term.is_covariate))
+        formula = dataclasses.replace(
+            self,
+            measured=tuple(term for term in ordered if isinstance(term, Measured)),
+            discrete=tuple(term for term in ordered if isinstance(term, Discrete)),
+        )
+        refuse_unserved(formula)
+        return formula
+
+    def with_term(self, place: int, term: Term) -> "Formula":
+        return self.with_terms([*self.terms[:place], term, *self.terms[place + 1 :]])
 
     def offset(self, table: Table) -> np.ndarray | None:
         values = [each.numbers(table) for each in self.offsets]
         return sum(values[1:], values[0]) if values else None
 
 
-def parse_formula(text: str, exposure: str | None = None) -> Formula:
+def parse_formula(text: str, exposure: str | None = None, roles: Roles | None = None) -> Formula:
     if not isinstance(text, str) or not isinstance(exposure, str | None):
         raise InputError("The formula and `exposure` must be text, such as 'y ~ me(w1, w2) + z'.")
-    return _parse_formula(text, exposure)
+    for role, name in (roles := roles or Roles())._asdict().items():
+        if not isinstance(name, str | None) or name == "":
+            raise InputError(f"`{role}` must be the name of a column of the data.")
+    return dataclasses.replace(_parse_formula(text, exposure), roles=roles)
 
 
 @functools.lru_cache(maxsize=128)
 def _parse_formula(text: str, exposure: str | None) -> Formula:
-    (left, right), finder = split_formula(text), _TermFinder()
-    if any(called(n) in ("me", "mc") for each in left.parts.values() for n in ast.walk(each.tree)):
-        raise InputError("me() and mc() mark covariates. A mismeasured outcome is not supported.")
+    rest, effects, factors = _take_effects(text)
+    (left, right), finder = split_formula(rest), _TermFinder()
+    finder.plain_columns.update(columns_of(factors.values()))
+    left, outcome_term = _outcome_term(left)
     trees = {term: expression_of(term.factors[0]).tree for term in right if len(term.factors) == 1}
-    offsets = {term: tree for term, tree in trees.items() if called(tree) == "offset"}
-    predictors, factors = rewrite([term for term in right if term not in offsets], finder.visit)
+    alone = {term: tree for term, tree in trees.items() if called(tree) in _ALONE}
+    predictors, own = rewrite([term for term in right if term not in alone], finder.visit)
     if not len(predictors):
         raise InputError(f"{text!r} has no coefficient to estimate.")
+    strata = [x for tree in alone.values() if called(tree) == "strata" for x in _strata(tree)]
+    factors = own | factors | {str(each): each for each in strata}
+    finder.plain_columns.update(columns_of(strata))
     exposure_terms = None
     if exposure is not None:
         if not finder.latent:
@@ -144,32 +153,92 @@ def _parse_formula(text: str, exposure: str | None) -> Formula:
         exposure_terms, own = parse_covariates(exposure, "exposure")
         factors |= own
         finder.plain_columns.update(columns_of(own.values()))
-    binary = [term for term in finder.latent.values() if isinstance(term, Binary)]
-    if len(binary) > 1:
-        raise InputError("Only one mc() term is supported.")
-    formula = Formula(
-        text=text,
-        outcome=left,
-        predictors=predictors,
-        exposure=exposure_terms,
-        measured=tuple(term for term in finder.latent.values() if isinstance(term, Measured)),
-        binary=binary[0] if binary else None,
-        offsets=tuple(bind_arguments(lambda value: value, tree) for tree in offsets.values()),
-        factors=factors,
-    )
-    for name in finder.plain_columns.intersection(formula.latent_names):
+    for name in finder.plain_columns.intersection(finder.latent):
         raise InputError(
             f"{name!r} is both a mismeasured term and a plain one. Write the whole me() or mc() "
             "term in each place, or tell them apart with name=."
         )
-    return _served(formula)
+    offsets = (
+        bind_arguments(lambda value: value, x) for x in alone.values() if called(x) == "offset"
+    )
+    terms = [*finder.latent.values(), *filter(None, [outcome_term])]
+    terms += [t.reference_term() for t in terms if isinstance(t, Measured) and t.noisy_reference]
+    return Formula(
+        text,
+        left,
+        predictors,
+        exposure_terms,
+        (),
+        (),
+        tuple(offsets),
+        factors,
+        tuple(strata),
+        effects,
+    ).with_terms(terms)
+
+
+def _outcome_term(left: LeftSide) -> tuple[LeftSide, Term | None]:
+    """A mismeasured outcome's left side is its first reading."""
+    marked = [n for x in left.parts.values() for n in ast.walk(x.tree) if called(n) in MAKERS]
+    if not marked:
+        return left, None
+    if left.kind != "plain" or marked != [left.parts["value"].tree] or called(marked[0]) == "mi":  # type: ignore[comparison-overlap]
+        raise InputError(
+            f"{left.text} is not supported: a mismeasured outcome is one me() or mc() term, with "
+            "nothing around it. Put any transformation inside, as in me(log(y1), log(y2))."
+        )
+    term: Term = bind_arguments(MAKERS[str(called(marked[0]))], marked[0])  # type: ignore[arg-type]
+    first = term.readings[0] if isinstance(term, Measured) else term.reading
+    return LeftSide(term.name, "plain", {"value": first}), dataclasses.replace(
+        term, of_outcome=True
+    )
+
+
+def _strata(call: ast.expr) -> list[Expression]:
+    columns = bind_arguments(lambda *columns: list(columns), call)
+    marked = any(called(node) in MAKERS for node in ast.walk(call))
+    if marked or not columns or not all(each.columns for each in columns):
+        raise InputError("strata() takes one or more error-free columns, with no quotes.")
+    return columns
+
+
+def _take_effects(text: str) -> tuple[str, Effects | None, dict[str, Expression]]:
+    """The text with a placeholder for `(terms | grouping)`, and those with their factors."""
+    if "|" not in text:
+        return text, None, {}
+    read_formula(text.replace("|", "+"))  # so that what follows has tokens to read
+    escaped, opened, found = escape(text), list[list[int]](), []
+    for token in tokenize(escaped):
+        if token.token == "(":
+            opened.append([token.source_start])
+        elif token.token.startswith("|") and opened and token.kind is token.Kind.OPERATOR:
+            opened[-1].append(token.source_start)
+        elif token.token == ")" and len(marks := opened.pop()) > 1:
+            found.append((marks[0], marks[1], token.source_start))
+    if not found:
+        return text, None, {}
+    [(first, bar, last), *others] = found
+    grouping = escaped[bar + 1 : last]
+    if grouping.startswith("|"):
+        raise InputError(
+            "(terms || group) is not supported. Write one '|', for correlated effects."
+        )
+    if others or any(sign in grouping for sign in "/:+*|"):
+        raise InputError(
+            "Crossed or nested groupings, and several random terms, are not supported. Write one "
+            "term, (1 | id) or (1 + t | id), and give any wider grouping as cluster=."
+        )
+    if not (column := Expression(parse(grouping)).column):
+        raise InputError(f"A random effect's grouping is one column, not {unescape(grouping)!r}.")
+    terms, factors = parse_covariates(f"~ {escaped[first + 1 : bar]}", "A random effect")
+    return f"{escaped[:first]}{_EFFECTS}(){escaped[last + 1 :]}", Effects(terms, column), factors
 
 
 class _TermFinder(ast.NodeTransformer):
-    """Puts a column of its name in place of each me() and mc()."""
+    """Puts a column of its name in place of each me(), mc() and mi()."""
 
     def __init__(self) -> None:
-        self.latent: dict[str, Measured | Binary] = {}
+        self.latent: dict[str, Term] = {}
         self.calls: dict[str, str] = {}
         self.plain_columns: set[str] = set()
 
@@ -178,11 +247,12 @@ class _TermFinder(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        if called(node) == "offset":
-            raise InputError("offset() must be a term of its own, added with '+'.")
-        if called(node) not in ("me", "mc"):
+        if (name := called(node)) in _ALONE:
+            what = "A random effect" if name == _EFFECTS else f"{name}()"
+            raise InputError(f"{what} must be a term of its own, added with '+'.")
+        if name not in MAKERS:
             return self.generic_visit(node)
-        term = bind_arguments(_me, node) if called(node) == "me" else bind_arguments(_mc, node)
+        term: Term = bind_arguments(MAKERS[name], node)  # type: ignore[arg-type]
         source = Expression(node).source
         if self.calls.setdefault(term.name, source) != source:
             raise InputError(
@@ -191,114 +261,3 @@ class _TermFinder(ast.NodeTransformer):
             )
         self.latent.setdefault(term.name, term)
         return Column(term.name, ast.Load())
-
-
-def _constant(argument: Expression | None, name: str, kind: type[Constant]) -> Constant | None:
-    if argument is None:
-        return None
-    value = None if argument.columns else argument.apply({})
-    if not isinstance(value, int | float if kind is float else kind) or value == "":
-        wanted = {str: "text in quotes", float: "a number", bool: "True or False"}[kind]
-        raise InputError(f"{name}= takes {wanted}, not {argument}.")
-    return kind(value)  # type: ignore[arg-type]
-
-
-def _me(
-    *readings: Expression,
-    reference: Expression | None = None,
-    sd: Expression | None = None,
-    lod: Expression | None = None,
-    error: Expression | None = None,
-    distribution: Expression | None = None,
-    shifts: Expression | None = None,
-    by: Expression | None = None,
-    name: Expression | None = None,
-) -> Measured:
-    if not readings or not all(reading.columns for reading in readings):
-        raise InputError("me() takes one or more columns of readings. Give a known error as sd=.")
-    sources = [each.source for each in (*readings, reference) if each]
-    if len(set(sources)) < len(sources):
-        raise InputError(f"me({', '.join(sources)}) has the same column twice. Use each once.")
-    return Measured(
-        _constant(name, "name", str) or str(readings[0]),
-        readings,
-        reference,
-        sd,
-        lod,
-        _choice(error, "error", ERRORS),
-        _choice(distribution, "distribution", DISTRIBUTIONS),
-        _constant(shifts, "shifts", bool),
-        _by(by),
-    )
-
-
-def _choice(argument: Expression | None, name: str, known: Collection[str]) -> str | None:
-    return one_of(name, _constant(argument, name, str), known) if argument else None
-
-
-def _by(by: Expression | None) -> Expression | None:
-    if by and not by.columns:
-        raise InputError(f"by= takes a column, with no quotes, not {by}.")
-    return by
-
-
-def _mc(
-    reading: Expression,
-    *,
-    reference: Expression | None = None,
-    sensitivity: Expression | None = None,
-    specificity: Expression | None = None,
-    by: Expression | None = None,
-    name: Expression | None = None,
-) -> Binary:
-    accuracy = (
-        _constant(sensitivity, "sensitivity", float),
-        _constant(specificity, "specificity", float),
-    )
-    if not all(0 < value <= 1 for value in accuracy if value is not None):
-        raise InputError("sensitivity= and specificity= are probabilities: above 0, and 1 at most.")
-    if sum(value or 1.1 for value in accuracy) <= 1:
-        raise InputError("sensitivity= and specificity= must sum to more than 1, which is chance.")
-    return Binary(
-        _constant(name, "name", str) or str(reading), reading, reference, *accuracy, _by(by)
-    )
-
-
-def _served(formula: Formula) -> Formula:
-    """Refuse, by name, each model whose likelihood is not a single one-dimensional integral."""
-    names, parts = [t.name for t in formula.measured], [t.part() for t in formula.measured]
-    for name, part in zip(names, parts, strict=True):
-        if obstacle := part.obstacle(name):
-            raise InputError(obstacle)
-        if len(names) > 1 and part.is_curved:
-            raise InputError(
-                f"A term with {part.name} error cannot stand beside another me() term."
-            )
-    for each in formula.measured:
-        if each.distribution and not each.part().is_modelled:
-            raise InputError(f"{each.error} error has no exposure model, so no distribution=.")
-    for term in formula.predictors:
-        factors = [formula.factors[f.expr] for f in term.factors if f.expr in formula.factors]
-        involved = [name for factor in factors for name in factor.columns if name in names]
-        if len(involved) > 1:
-            raise InputError(
-                f"{term} multiplies or combines two me() terms, which is not supported."
-            )
-        for factor in factors:
-            if factor.column or not set(factor.columns) & set(formula.latent_names):
-                continue
-            if not involved or len(factors) > 1 or len(factor.columns) > 1:
-                raise InputError(
-                    f"{term} is not supported: a transformation takes one me() term and no other "
-                    "column, and does not interact. For a product, write me(...) * z."
-                )
-            if len(names) > 1:
-                raise InputError(
-                    f"The transformation {term} cannot stand beside another me() term."
-                )
-    limited = [term for term in formula.measured if term.lod]
-    if len(limited) > 1:
-        raise InputError("Only one me() term may have a detection limit (lod=).")
-    if limited and len(names) > 1 and len(limited[0].readings) > 1:
-        raise InputError("Replicates with a detection limit cannot stand beside another me() term.")
-    return formula

@@ -6,15 +6,19 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, get_args
 
 import numpy as np
+import pandas as pd
 from numpyro.distributions import Distribution
 
 from mismeasure.errors import InputError
-from mismeasure.posterior.parameters import Limits, Slot
+from mismeasure.posterior.parameters import Limits, Slot, Support
 from mismeasure.posterior.prior_text import narrowed, unknown_key
 from mismeasure.posterior.priors import Prior, Priors, Quantity
+from mismeasure.regression.dataset import Rows
 from mismeasure.regression.estimators.base import Estimator
 from mismeasure.regression.formula.layout import Layout
-from mismeasure.regression.measurement.identification import stated_sds
+from mismeasure.regression.measurement.identification import WEIGHTS, stated_sds
+from mismeasure.regression.measurement.misclassified import Misclassified
+from mismeasure.regression.ridge import ExposureRidge, OutcomeRidge, Ridge
 
 GivenPriors = Mapping[str, Distribution | float | None]  # as `read_prior` gives them
 _GROUPS: dict[str, Quantity] = {
@@ -35,17 +39,18 @@ def stated_in_formula(layout: Layout) -> dict[Target, float]:
     """A known error SD is part of each row's noise, which leaves τ at 1."""
     formula, structure = layout.formula, layout.structure
     known = {p.sd: [1.0] for p in structure.measurements if formula.measured[p.term].sd}
-    numbers: dict[Slot, Sequence[float | None]] = dict(known)
-    if formula.binary and structure.binary:
-        numbers[structure.binary.error.accuracy] = (
-            formula.binary.sensitivity,
-            formula.binary.specificity,
-        )
+    numbers: dict[Slot, Sequence[object]] = dict(known)
+    for term, part in zip(formula.measured, structure.measurements, strict=True):
+        if term.reliability:
+            numbers[part.stated_by] = [term.reliability]
+    for discrete, (error, _) in zip(formula.discrete, structure.discrete, strict=True):
+        if isinstance(error, Misclassified):
+            numbers[error.accuracy] = discrete.sensitivity, discrete.specificity
     return {
         Target(slot, index): value
         for slot, own in numbers.items()
         for index, value in zip(range(len(layout.parameters[slot].names)), itertools.cycle(own))
-        if value
+        if isinstance(value, float)
     }
 
 
@@ -132,26 +137,77 @@ def stated_errors(
     belief = "a prior" if estimator.uses_priors else "a number in `priors`"
     for term, part in zip(formula.measured, structure.measurements, strict=True):
         # A prior on all the variances at once states no belief about this one.
-        own = layout.parameters[part.sd]
+        slot = part.stated_by
+        own = layout.parameters[slot]
         names = [*own.shared_keys, *own.names]
         own_key = given.keys() & {*names, *(key_for(name, "square") for name in names)}
-        is_stated = (term.sd or own_key) and all(
-            priors.is_stated(part.sd, k) for k in range(part.levels)
+        is_stated = (term.sd or term.reliability or own_key) and all(
+            priors.is_stated(slot, k) for k in range(part.levels)
         )
-        stated.append(stated_sds(priors, part.sd) if is_stated else None)
-        if estimator.models_error and not (is_stated or term.readings[1:] or term.reference):
+        stated.append(stated_sds(priors, slot) if is_stated else None)
+        if estimator.models_error and not (is_stated or term.readings[1:] or part.has_reference):
             raise InputError(
                 f"Nothing identifies the size of the error in {term.name!r}. Give replicates, "
-                f"reference=, sd=, or {belief} for {names[0]} or {key_for(names[0], 'square')}."
+                f"reference=, sd=, reliability=, or {belief} for {names[0]} or "
+                f"{key_for(names[0], 'square')}."
             )
-    if estimator.models_error and structure.binary and formula.binary:
-        slot = structure.binary.error.accuracy
-        names = list(layout.parameters[slot].names)
-        if not (
-            formula.binary.reference or all(priors.is_stated(slot, i) for i in range(len(names)))
-        ):
-            raise InputError(
-                f"Nothing identifies how often {formula.binary.name!r} is misclassified. Give "
-                f"reference=, sensitivity= and specificity=, or {belief} for {' and '.join(names)}."
-            )
+    for error, _ in structure.discrete:
+        if estimator.models_error and isinstance(error, Misclassified):
+            _check_accuracy(layout, priors, error, belief)
     return tuple(stated)
+
+
+def _check_accuracy(layout: Layout, priors: Priors, error: Misclassified, belief: str) -> None:
+    slot, name = error.accuracy, layout.labels.terms[error.term]
+    names, limits = list(layout.parameters[slot].names), priors.limits[slot]
+    if not (error.has_reference or all(priors.is_stated(slot, i) for i in range(len(names)))):
+        raise InputError(
+            f"Nothing identifies how often {name!r} is misclassified. Give reference=, "
+            f"sensitivity= and specificity=, or {belief} for {' and '.join(names)}."
+        )
+    highest = limits.upper
+    if not error.has_reference:  # nothing can then overrule a belief
+        highest = [stated_sds(priors, slot, i) @ WEIGHTS for i in range(len(names))]
+    for first in np.flatnonzero(np.reshape(highest, (-1, 2)).sum(axis=1) <= 1 + 1e-3) * 2:
+        raise InputError(
+            f"{names[first]} and {names[first + 1]} must be believed to sum to more than 1, which "
+            "is chance. Otherwise nothing tells an effect from its opposite."
+        )
+
+
+def find_ridge(layout: Layout, priors: Priors, rows: Rows) -> Ridge | None:
+    """Where a lone mc() term's accuracy rests on its priors, and the outcome is binary."""
+    structure, limits = layout.structure, priors.limits
+    if len(structure.errors) != 1 or structure.is_grouped or not structure.outcome.is_binary:
+        return None
+    [error] = structure.errors
+    if not isinstance(error, Misclassified) or error.has_reference:
+        return None
+    others = [own for slot, own in limits.items() if slot != error.accuracy]
+    if not len(limits[error.accuracy].free) or not all(x.are(Support.REAL).all() for x in others):
+        return None
+    is_default = all(prior.slot == error.accuracy for prior in priors.densities)
+    if (exposure := structure.discrete[0].exposure) is None:
+        by = np.zeros(len(rows.used)) if error.levels == 1 else error.of(rows).level.argmax(axis=0)
+        design = np.vstack([structure.design(rows, []), by])[:, rows.used]
+        cells = pd.DataFrame(design.T).drop_duplicates().to_numpy()
+        cells, levels = cells[:, :-1], cells[:, -1].astype(int)
+        if rows.offset is not None or len(cells) != cells.shape[1] or np.linalg.cond(cells) > 1e9:
+            return None
+        return OutcomeRidge(
+            error.accuracy, tuple(levels.tolist()), is_default, tuple(map(tuple, cells.tolist()))
+        )
+    slopes, name = sorted(layout.holding[0]), layout.labels.terms[error.term]
+    is_plain = [layout.labels.coefficients[k] for k in slopes] == [name]
+    has_intercepts = len(structure.levels) == len(exposure.design.levels) == 1
+    if not (is_plain and has_intercepts and error.levels == 1 + error.on_outcome):
+        return None
+    return ExposureRidge(
+        error.accuracy,
+        (0, error.levels - 1),
+        is_default,
+        structure.levels[0],
+        slopes[0],
+        exposure.slot,
+        exposure.design.levels[0],
+    )

@@ -1,10 +1,11 @@
-"""Read an `me()` or `mc()` term's columns."""
+"""Read an `me()`, `mc()` or `mi()` term's columns."""
 
 import numpy as np
 
+from mismeasure.formulas.categories import numbered
 from mismeasure.formulas.expressions import Expression
 from mismeasure.regression.dataset import Categories, Replicates
-from mismeasure.regression.formula.parser import Binary, Measured
+from mismeasure.regression.formula.terms import Discrete, Measured
 from mismeasure.tables import cells, limits
 from mismeasure.tables.table import Table
 
@@ -31,10 +32,13 @@ def read_measured(term: Measured, table: Table, fitting: bool = True) -> Replica
     recorded, (truth, limit) = latent[:-2], latent[-2:]
     present = ~xp.isnan(recorded)
     unit = _unit_variance(term, table, present.any(axis=0))
-    if term.lod:
+    if term.lod and not part.is_exact:
         table.reject(
             below.any(axis=0) & (unit == 0),
-            lambda row: f"{term.name} is a non-detect with sd=0. Give it a positive error SD.",
+            lambda row: (
+                f"{term.name} is a non-detect with sd=0. Give it a positive error SD, or "
+                "write sd=0 for every row."
+            ),
         )
     if term.lod and fitting:
         shown = xp.where(below, limit, recorded)
@@ -94,12 +98,33 @@ def _unit_variance(term: Measured, table: Table, read: np.ndarray) -> np.ndarray
     return xp.nan_to_num(sd) ** 2
 
 
-def read_binary(term: Binary, table: Table) -> Categories:
-    """With no `change` yet, which takes the other columns."""
+def read_category(term: Discrete, expression: Expression | None, table: Table) -> np.ndarray:
+    if expression is None:
+        return table.xp.full(len(table), np.nan)
+    if term.labels:
+        return numbered(expression, term.labels, table)
+    return expression.flags(
+        table, f"a misclassified {'outcome' if term.of_outcome else 'covariate'}"
+    )
 
-    def flags(expression: Expression | None) -> np.ndarray:
-        if expression is None:
-            return table.xp.full(len(table), np.nan)
-        return expression.flags(table, "a misclassified covariate")
 
-    return Categories(flags(term.reading), flags(term.reference), None)
+def read_discrete(term: Discrete, table: Table) -> Categories:
+    reading, xp = read_category(term, term.reading, table), table.xp
+    truth = reading if term.is_missing else read_category(term, term.reference, table)
+    if not term.by_row:
+        return Categories(reading, truth)
+    known = xp.stack(
+        [
+            each.numbers(table) if isinstance(each, Expression) else xp.full(len(table), each)
+            for each in (term.sensitivity, term.specificity)
+        ]
+    )
+    possible = (known > 0).all(axis=0) & (known <= 1).all(axis=0) & (known.sum(axis=0) > 1)
+    table.reject(
+        ~possible & ~xp.isnan(reading),
+        lambda row: (
+            f"the sensitivity and specificity of {term.name} are {known[0, row]:g} and "
+            f"{known[1, row]:g}. Each is a probability, and they must sum to more than 1."
+        ),
+    )
+    return Categories(reading, truth, known=xp.where(possible, known, 0.75))

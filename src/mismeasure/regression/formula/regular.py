@@ -17,7 +17,8 @@ from mismeasure.formulas.responses import says_nothing
 from mismeasure.laws import Numbers
 from mismeasure.regression.dataset import Dataset, Rows
 from mismeasure.regression.estimators.base import Estimator
-from mismeasure.regression.formula.encoded import Columns, Encoded, checks, noise_of
+from mismeasure.regression.formula.columns import Columns
+from mismeasure.regression.formula.encoded import Encoded, checks, noise_of
 from mismeasure.regression.formula.layout import Layout
 from mismeasure.regression.formula.padding import Batch, is_uniform, silence_padding
 from mismeasure.regression.formula.parser import Formula
@@ -43,6 +44,9 @@ def goes_by_row(formula: Formula) -> bool:
     return not (
         formula.learns
         or formula.by_columns
+        or formula.effects
+        or any(formula.roles)
+        or any(term.is_missing for term in formula.terms)
         or any(term.lod for term in formula.measured)
         or (formula.terms and "entry" in formula.outcome.parts)
         or (formula.covariates and any(t.part().uses_covariates for t in formula.measured))
@@ -90,6 +94,8 @@ def _serves(example: Encoded, columns: Mapping[str, Numbers]) -> bool:
         complete.max() * len(table.labels) == len(table)
         and table.by not in layout.formula.columns
         and layout.curves is None
+        and layout.structure.outcome.goes_by_row
+        and not any(term.labels for term in layout.formula.discrete)
         and all(each.is_arithmetic for each in (layout.outcome, layout.exposure) if each)
         # A narrow float is read as the decimal that it stands for.
         and all(each.dtype == float or each.dtype.kind in "biu" for each in columns.values())
@@ -131,17 +137,16 @@ def _encode(
 def _read(plan: _Plan, table: NumericTable, kinds: Numbers) -> Dataset:
     layout, formula, xp = plan.layout, plan.layout.formula, table.xp
     read = Columns.of(formula, plan.structure.outcome, table, covariates=())
-    columns, categories = layout.columns(table), read.categories
+    columns, categories = layout.columns(table), tuple(read.categories)
     for values in [columns, *(table.numbers(name)[None] for name in formula.covariates)]:
         table.reject(~xp.isfinite(values).all(axis=0))
     for gap in [says_nothing(read.response), *read.gaps(formula, plan.needs).values()]:
         table.reject(gap)
-    if categories:
-        categories = categories._replace(change=layout.columns(table, binary=1.0) - columns)
     parts = plan.structure.measurements
     readings = tuple(part.reduce(read.replicates[part.term]) for part in parts)
     used = xp.ones(len(table), bool)
     rows, pattern = Rows(used, columns, read.response, read.offset, readings, categories), None
+    rows = rows._replace(changes=layout.changes(table, columns))
     if kinds is not None:
         pattern = (noise_of(rows)[:, None] == kinds[..., None]).all(axis=0)
         table.reject(~pattern.any(axis=0))

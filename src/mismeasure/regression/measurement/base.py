@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from jax import Array
 
@@ -11,12 +11,16 @@ from mismeasure.posterior.parameters import Slot, Starts, Values
 from mismeasure.regression.dataset import Dataset, Readings, Replicates, Rows
 from mismeasure.regression.parts import Design, Gaussian, Part
 
+if TYPE_CHECKING:
+    from mismeasure.regression.exposures.base import Exposure
+
 
 class Evidence(NamedTuple):
     """What replicates and validation rows say about the error, free of the exposure model."""
 
     root: Array  # by level, like the next: R, with RᵀR the Gram matrix of (regressors, errors)
     df: Array
+    by_row: tuple[Array, Array] | None = None  # that table and its df, for a survey's scores
 
 
 class Proxy(NamedTuple):
@@ -39,6 +43,7 @@ class Measurement(Part, abc.ABC):
     is_curved: ClassVar[bool] = False  # whether the true value is other than the latent one
     takes_noise: ClassVar[bool] = True  # whether added noise is more of the same error, for SIMEX
     uses_covariates: ClassVar[bool] = False
+    is_exact: ClassVar[bool] = False  # whether a detected reading is the true value
 
     term: int = 0
     replicates: int = 1
@@ -48,6 +53,47 @@ class Measurement(Part, abc.ABC):
     levels: int = 1  # of `by`
     on_outcome: bool = False  # whether those are the outcome's, which makes the error differential
     covariates: tuple[int, ...] = ()  # the columns that it may depend on, if it `uses_covariates`
+    of_outcome: bool = False  # whether its true value is the outcome
+    measures: int | None = None  # the term whose true value it reads, if it is a noisy reference
+    reference: int | None = None  # the term that is its noisy reference
+    two_phase: bool = False  # whether validation depends on the outcome, where that matters
+
+    @property
+    def has_true_value(self) -> bool:
+        """Whether it brings a latent value of its own."""
+        return not self.of_outcome and self.measures is None
+
+    @property
+    def latent_term(self) -> int:
+        return self.term if self.measures is None else self.measures
+
+    def validation(self, dataset: Dataset) -> Replicates:
+        """Its replicates, with the first of a noisy reference's in place of the true value."""
+        own = dataset.replicates[self.term]
+        if self.reference is None:
+            return own
+        other = dataset.replicates[self.reference]
+        both = other.detected[..., 0, :] & other.detected[..., 1, :]
+        return own._replace(truth=other.values[..., 0, :] * both, validated=both)
+
+    def stated_sds(self, dataset: Dataset) -> Numbers:
+        """Quantiles of τ, if a number or a prior gives it."""
+        return dataset.stated[self.term]
+
+    @property
+    def stated_by(self) -> Slot:
+        """The slot whose prior states the error's size."""
+        return self.sd
+
+    def located(
+        self, values: Values, starts: Starts, exposure: "Exposure", covariance: Array
+    ) -> tuple[Values, Array | float]:
+        """Its derived parameters, given the covariance of the exposure model's columns."""
+        return {}, 0.0
+
+    def ceiling(self, readings: Readings) -> Array:
+        """What a true value with no detected reading lies below, if it `is_exact`."""
+        raise NotImplementedError
 
     @property
     def sd(self) -> Slot:
@@ -78,6 +124,18 @@ class Measurement(Part, abc.ABC):
 
     @abc.abstractmethod
     def log_evidence(self, values: Values, evidence: Evidence) -> Array: ...
+
+    @abc.abstractmethod
+    def log_evidence_by_row(self, values: Values, evidence: Evidence, rows: Rows) -> Array:
+        """Not yet weighted."""
+
+    @abc.abstractmethod
+    def as_outcome(self, values: Values, rows: Rows) -> tuple[Array, Array, Numbers]:
+        """Each row's unbiased reading, its error's variance, and the log Jacobian of that."""
+
+    @abc.abstractmethod
+    def by_moments(self, dataset: Dataset, weight: Numbers) -> tuple[Array, Array]:
+        """τ with no model of the true values, and its degrees of freedom."""
 
     @abc.abstractmethod
     def starts(

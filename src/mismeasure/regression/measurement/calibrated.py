@@ -45,7 +45,7 @@ class Calibrated(Classical):
         return sum((slope * rows.columns[c] for slope, c in pairs), bias), gain
 
     def regressors(self, dataset: Dataset) -> list[Numbers]:
-        truth, columns = dataset.replicates[self.term].truth, dataset.rows.columns
+        truth, columns = self.validation(dataset).truth, dataset.rows.columns
         return [truth**0, truth, *(columns[..., c, :] for c in self.covariates)]
 
     def weights(self, values: Values) -> Array:
@@ -63,17 +63,18 @@ class Calibrated(Classical):
         return xp.stack(columns, axis=-2)
 
     def bias_starts(self, dataset: Dataset) -> Starts:
-        own, limits = dataset.replicates[self.term], dataset.priors.limits[self.slot]
-        design, guess = self._design(dataset), Guess.of(own.mean, own.paired)
+        own, limits = self.validation(dataset), dataset.priors.limits[self.slot]
+        paired = dataset.rows.among(own.paired)
+        design, guess = self._design(dataset), Guess.of(own.mean, paired)
         intercepts = range(0, len(design), len(design) // self.levels)
-        return {self.slot: regress(limits, design, own.paired, guess, intercepts).start}
+        return {self.slot: regress(limits, design, paired, guess, intercepts).start}
 
     def reliability(self, values: Values, variance: Numbers, unit: float) -> Numbers:
         return super().reliability(values, self._by_level(values)[:, 1] ** 2 * variance, unit)
 
     def checks(self, seen: Inspection) -> Iterator[Check]:
         yield from super().checks(seen)
-        own, name = seen.batch.replicates[self.term], seen.labels.terms[self.term]
+        own, name = self.validation(seen.batch), seen.labels.terms[self.term]
         fewest, needed = by_level(own.level, own.paired).sum(-1).min(-1), 4 + len(self.covariates)
         yield Check(
             (fewest < needed) | is_constant(own.truth, own.paired),

@@ -69,7 +69,7 @@ class Classical(Measurement):
 
     @property
     def is_plain(self) -> bool:
-        extras = self.has_limit or self.shifts or self.levels > 1
+        extras = self.has_limit or self.shifts or self.levels > 1 or not self.has_true_value
         return self.name == Classical.name and not extras
 
     def obstacle(self, name: str) -> str | None:
@@ -118,17 +118,35 @@ class Classical(Measurement):
         table = jnp.stack([own.errors(each) for each in columns], axis=-1)
 
         def root(member: Array) -> Array:
-            kept = (table * member[:, None]).reshape(-1, len(columns))
+            kept = (table * jnp.sqrt(member)[:, None]).reshape(-1, len(columns))
             return linalg.triangle(kept) if columns[1:] else jnp.linalg.norm(kept)[None, None]
 
-        members = by_level(own.level, jnp.ones_like(own.unit))
-        return Evidence(jax.vmap(root)(members), members @ own.df)
+        members = by_level(own.level, jnp.ones_like(own.unit) * dataset.rows.multiplicity)
+        by_row = None if dataset.rows.sampling is None else (table, own.df)
+        return Evidence(jax.vmap(root)(members), members @ own.df, by_row)
+
+    def _to_errors(self, values: Values) -> Array:
+        """(level, column): what turns the evidence's columns into errors."""
+        shifts = jnp.tile(values.get(self.shift, jnp.zeros(0)), (self.levels, 1))
+        return jnp.hstack([-shifts, -self.weights(values), jnp.ones((self.levels, 1))])
 
     def squares(self, values: Values, evidence: Evidence) -> Array:
         """Of each level's errors."""
-        shifts = jnp.tile(values.get(self.shift, jnp.zeros(0)), (self.levels, 1))
-        weights = jnp.hstack([-shifts, -self.weights(values), jnp.ones((self.levels, 1))])
-        return jnp.sum(jnp.sum(evidence.root * weights[:, None], axis=-1) ** 2, axis=-1)
+        errors = jnp.sum(evidence.root * self._to_errors(values)[:, None], axis=-1)
+        return jnp.sum(errors**2, axis=-1)
+
+    def log_evidence_by_row(self, values: Values, evidence: Evidence, rows: Rows) -> Array:
+        assert evidence.by_row is not None
+        (table, df), variance = evidence.by_row, self.variance(values, rows)
+        squares = jnp.sum((table @ self._to_errors(values).T) ** 2, axis=0).T
+        return (
+            -(df * jnp.log(variance) + by_row(squares, rows.readings[self.term].level) / variance)
+            / 2
+        )
+
+    def by_moments(self, dataset: Dataset, weight: Numbers) -> tuple[Array, Array]:
+        own = dataset.replicates[self.term]
+        return jnp.sqrt(jnp.sum(weight * own.squares) / jnp.sum(weight * own.df)), own.df.sum()
 
     def log_evidence(self, values: Values, evidence: Evidence) -> Array:
         sd = values[self.sd]
@@ -153,7 +171,8 @@ class Classical(Measurement):
         if self.has_limit:
             value = jnp.where(readings.seen, value, readings.limit)
             seen |= rows.used & readings.non_detects.any(axis=0)
-        inexact, unit = seen & (readings.noise > 0), Guess.of(value, seen).unit
+        inexact, weights = rows.among(seen & (readings.noise > 0)), rows.among(seen)
+        unit = Guess.of(value, weights).unit
         noise = jnp.where(inexact.any(), mean_over(inexact, readings.noise / gain**2), 1)
         limits = dataset.priors.limits[self.sd]
         if limits.are(Support.FIXED).all():
@@ -161,14 +180,14 @@ class Classical(Measurement):
         else:
             squares, spread = self.squares(values, evidence), unit
             if self.is_modelled:
-                spread = mean_root(jnp.vstack([exposure.of(rows.columns), value]), seen)[-1, -1]
+                spread = mean_root(jnp.vstack([exposure.of(rows.columns), value]), weights)[-1, -1]
             variance = jnp.where(squares > 0, squares / evidence.df, 0.3 * spread**2 / noise)
-            blend = jnp.sum(inexact) / (jnp.sum(seen) + evidence.df.sum())
+            blend = jnp.sum(inexact) / (jnp.sum(weights) + evidence.df.sum())
         reach = unit * jnp.where(inexact.any(), jnp.abs(mean_over(inexact, gain)), 1)
         width = PRIOR_WIDTH * jnp.maximum(reach, jnp.sqrt(variance))
         prior = DefaultPrior(distributions.HalfNormal, (width,))
         starts[self.sd] = Start.positive(jnp.sqrt(variance), prior)
-        exact = 1 - mean_over(seen, inexact)
+        exact = 1 - mean_over(weights, inexact > 0)
         return starts, Proxy(value, seen, exact, noise, variance.mean(), blend)
 
     def _calibration_of_best(self, values: Values, rows: Rows) -> tuple[Numbers, Numbers]:
@@ -182,15 +201,15 @@ class Classical(Measurement):
 
     def _innovation(self, values: Values, prior: Gaussian, rows: Rows) -> tuple[Array, ...]:
         """The best value's residual and variance, its error's part of that, and the gain."""
-        j, (bias, gain) = self.term, self._calibration_of_best(values, rows)
-        error = self.variance(values, rows) * rows.readings[j].noise
-        residual = rows.readings[j].best - bias - gain * prior.mean[j]
+        j, (bias, gain) = self.latent_term, self._calibration_of_best(values, rows)
+        error = self.variance(values, rows) * rows.readings[self.term].noise
+        residual = rows.readings[self.term].best - bias - gain * prior.mean[j]
         return residual, gain**2 * prior.covariance[j][j] + error, error, gain
 
     def update(self, values: Values, prior: Gaussian, rows: Rows) -> tuple[Gaussian, Numbers]:
         """A Kalman filter's step."""
         residual, variance, error, gain = self._innovation(values, prior, rows)
-        j, seen = self.term, rows.readings[self.term].seen
+        j, seen = self.latent_term, rows.readings[self.term].seen
         link, precision = [gain * row[j] for row in prior.covariance], seen / variance
         # A product is exactly zero on validation rows, where a difference would leave rounding.
         left = jnp.where(seen, error * precision, 1)
@@ -205,6 +224,11 @@ class Classical(Measurement):
             for i, row in enumerate(prior.covariance)
         ]
         return Gaussian(mean, covariance), seen * log_normal(residual, variance, rows.share)
+
+    def as_outcome(self, values: Values, rows: Rows) -> tuple[Array, Array, Numbers]:
+        readings, (bias, gain) = rows.readings[self.term], self._calibration_of_best(values, rows)
+        variance = self.variance(values, rows) * readings.noise / gain**2
+        return (readings.best - bias) / gain, variance, -laws.log(jnp.abs(1.0 * gain))
 
     def residuals(self, values: Values, prior: Gaussian, rows: Rows) -> Array:
         residual, variance, *_ = self._innovation(values, prior, rows)
@@ -231,27 +255,31 @@ class Classical(Measurement):
         return variance / (variance + unit * values[self.sd] ** 2)
 
     def checks(self, seen: Inspection) -> Iterator[Check]:
-        if seen.batch.stated[self.term] is None:
+        if self.reference is not None:
+            yield identification.reference_is_shown(self, seen)
+        elif seen.batch.stated[self.term] is None:
             yield from identification.error_is_shown(self.term, seen)
         elif self.takes_noise and not self.has_limit and self.levels == 1:
-            yield identification.error_is_possible(self.term, self.sd, seen)
+            yield identification.error_is_possible(self, seen)
         if self.shifts:
             yield identification.shifts_are_shown(self.term, seen)
 
     def assumptions(self) -> list[Assumption]:
         repeated, unshifted = self.replicates > 1, not self.shifts
-        shown = repeated or self.has_reference
+        exact_reference = self.has_reference and self.reference is None
+        shown = (repeated or self.has_reference) and self.reference is None
+        of_covariate = self.is_modelled and not self.of_outcome
         applies = {
             assumed.OneScale: repeated,
             assumed.OneSize: shown,
-            assumed.NoWildErrors: shown,
+            assumed.NoWildErrors: repeated or self.has_reference,
             assumed.OneMean: repeated and unshifted,
             assumed.Unbiased: self.has_reference and (self.takes_noise or not self.is_modelled),
-            assumed.MeanIgnoresOutcome: self.has_reference and self.is_modelled,
-            assumed.SizeIgnoresOutcome: shown and self.is_modelled and not self.on_outcome,
+            assumed.MeanIgnoresOutcome: exact_reference and of_covariate,
+            assumed.SizeIgnoresOutcome: shown and of_covariate and not self.on_outcome,
             assumed.StatedSize: shown,
-            assumed.OwnSize: repeated,
-            assumed.NoWildReadings: True,
-            assumed.ValidationIgnoresOutcome: self.has_reference,
+            assumed.OwnSize: repeated and shown,
+            assumed.NoWildReadings: self.has_true_value,
+            assumed.ValidationIgnoresOutcome: exact_reference,
         }
         return [kind(self.term) for kind, holds in applies.items() if holds]

@@ -11,6 +11,7 @@ from mismeasure.posterior.parameters import Slot, Support
 from mismeasure.posterior.priors import Prior, Priors
 from mismeasure.regression.dataset import by_level, mean_over
 from mismeasure.regression.least_squares import roots
+from mismeasure.regression.measurement.base import Measurement
 from mismeasure.regression.parts import Check, Inspection
 
 IMPLAUSIBLE = 1e-4  # a chance this small means that the stated error is wrong, not unlucky
@@ -18,17 +19,17 @@ _EDGES = scipy.special.expit(np.linspace(-12, 12, 26))
 SHARES, WEIGHTS = (_EDGES[1:] + _EDGES[:-1]) / 2, np.diff(_EDGES)
 
 
-def stated_sds(priors: Priors, slot: Slot) -> np.ndarray:
-    """A fixed or believed SD as quantiles, with `WEIGHTS` of the belief about each."""
+def stated_sds(priors: Priors, slot: Slot, index: int = 0) -> np.ndarray:
+    """Quantiles of a fixed or believed positive parameter, with `WEIGHTS` of belief in each."""
     limits = priors.limits[slot]
-    if limits.kinds[0] is Support.FIXED:
-        return np.full(len(WEIGHTS), limits.lower[0])
-    ends = np.clip([1e-15, 1e15], limits.lower[0], limits.upper[0])
+    if limits.kinds[index] is Support.FIXED:
+        return np.full(len(WEIGHTS), limits.lower[index])
+    ends = np.clip([1e-15, 1e15], limits.lower[index], limits.upper[index])
     for _ in range(2):  # the first pass finds the prior, and the second resolves it
         edges = np.geomspace(ends[0], ends[1], 2001)
         sds = np.sqrt(edges[1:] * edges[:-1])
         with jax.enable_x64(True):
-            logs = np.nan_to_num(_log_prior(priors.on(slot, 0), sds), nan=-np.inf) + np.log(sds)
+            logs = np.nan_to_num(_log_prior(priors.on(slot, index), sds), nan=-np.inf) + np.log(sds)
         below = np.append(0, np.cumsum(scipy.special.softmax(logs)))
         ends = edges[[np.argmax(below > 1e-8) - 1, np.argmax(below > 1 - 1e-8)]]
     return np.interp(SHARES, below, edges)
@@ -73,16 +74,26 @@ def shifts_are_shown(term: int, seen: Inspection) -> Check:
     )
 
 
-def error_is_possible(term: int, sd: Slot, seen: Inspection) -> Check:
+def reference_is_shown(part: Measurement, seen: Inspection) -> Check:
+    return Check(
+        (part.validation(seen.batch).paired * seen.batch.rows.multiplicity).sum(axis=1) < 4,
+        lambda _: (
+            f"Too few rows have a reading of {seen.labels.terms[part.term]!r} and the first two of "
+            "its reference. Four are the least."
+        ),
+    )
+
+
+def error_is_possible(part: Measurement, seen: Inspection) -> Check:
     """Readings vary at least as much as their errors do, whatever the true values."""
-    rows, xp = seen.batch.rows, seen.columns.__array_namespace__()
+    term, rows, xp = part.term, seen.batch.rows, seen.columns.__array_namespace__()
     best, is_seen, noise, *_ = rows.readings[term]
-    noisy = rows.used & is_seen & (noise > 0)
+    noisy = rows._replace(used=rows.used & is_seen & (noise > 0), weight=None).mass
     design = xp.concatenate([seen.exposure.of(seen.columns), best[:, None]], axis=1)
     df = noisy.sum(axis=1) - len(seen.exposure.columns)
-    squares = roots(design * xp.where(noisy, noise**-0.5, 0)[:, None])[:, -1, -1] ** 2
+    squares = roots(design * xp.where(noisy, (noisy / noise) ** 0.5, 0)[:, None])[:, -1, -1] ** 2
     gammainc = (scipy if xp is np else jax.scipy).special.gammainc
-    chance = gammainc(df[:, None] / 2, squares[:, None] / seen.batch.stated[term] ** 2 / 2)
+    chance = gammainc(df[:, None] / 2, squares[:, None] / part.stated_sds(seen.batch) ** 2 / 2)
     most = xp.sqrt(squares / df * mean_over(noisy, seen.batch.replicates[term].unit))
     return Check(
         (df > 0) & (chance @ WEIGHTS < IMPLAUSIBLE),

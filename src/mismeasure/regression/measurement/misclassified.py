@@ -1,6 +1,5 @@
 """The sensitivity is P(w = 1 given x = 1), and the specificity likewise for 0."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 
@@ -8,56 +7,76 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from mismeasure.laws import Numbers
 from mismeasure.posterior.parameters import UNIT, Parameters, Slot, Start, Starts, Values
 from mismeasure.regression.assumptions import categories as assumed
 from mismeasure.regression.assumptions.base import Assumption
-from mismeasure.regression.assumptions.readings import ValidationIgnoresOutcome
-from mismeasure.regression.dataset import Categories, by_row
-from mismeasure.regression.parts import Check, Inspection, Labels, Part
+from mismeasure.regression.dataset import Categories, Rows, by_row
+from mismeasure.regression.measurement.discrete import DiscreteError
+from mismeasure.regression.parts import Check, Inspection, Labels
 
 ROLES = ("sensitivity", "specificity")
 
 
-@dataclasses.dataclass(frozen=True)
-class Misclassified(Part):
-    """Each level has its own pair."""
+class KnownByRow(DiscreteError):
+    """Each row has its own pair, which is known."""
 
-    term: int
-    has_reference: bool = False
-    levels: int = 1
-    on_outcome: bool = False
+    def pair(self, values: Values, categories: Categories) -> tuple[Numbers, Numbers]:
+        return categories.known[0], categories.known[1]
 
-    @property
-    def accuracy(self) -> Slot:
-        return Slot("accuracy", self.term)
-
-    def parameters(self, labels: Labels) -> dict[Slot, Parameters]:
-        names = [f"{role}[{labels.terms[self.term]}]" for role in ROLES]
-        return {self.accuracy: labels.by_level(self.term, self.levels, names)._replace(domain=UNIT)}
-
-    def starts(self) -> Starts:
-        return {self.accuracy: Start(*jnp.tile(jnp.array([[0.85], [0.5]]), 2 * self.levels))}
-
-    def log_density(self, values: Values, categories: Categories, category: float) -> Array:
-        """Of each row's reading, and of its true value where that is known, given `category`."""
-        right = jnp.minimum(values[self.accuracy][int(1 - category) :: 2], 1 - 1e-15)
-        hit, miss = (by_row(each, categories.level) for each in (jnp.log(right), jnp.log1p(-right)))
-        read = (categories.reading == category) * hit + (categories.reading == 1 - category) * miss
-        return jnp.where(categories.truth == 1 - category, -jnp.inf, read)
+    def log_chances(self, values: Values, categories: Categories, truth: int) -> list[Numbers]:
+        right = jnp.minimum(self.pair(values, categories)[1 - truth], 1 - 1e-15)
+        return [jnp.log1p(-right), jnp.log(right)][:: 2 * truth - 1]
 
     def noisier(self, key: Array, values: Values, categories: Categories, zeta: Array) -> Array:
-        """Readings misclassified again by the matrix to the power ζ (Küchenhoff et al. 2006)."""
-        sensitivity, specificity = (
-            by_row(values[self.accuracy][k::2], categories.level) for k in (0, 1)
-        )
+        """The power of a 2 × 2 matrix has a closed form."""
+        sensitivity, specificity = self.pair(values, categories)
         reading, youden = jnp.nan_to_num(categories.reading), sensitivity + specificity - 1
         share = (1 - youden**zeta) / jnp.maximum(1 - youden, 1e-12)
         chance = share * (1 - jnp.where(reading == 1, sensitivity, specificity))
         return jnp.where(jax.random.uniform(key, reading.shape) < chance, 1 - reading, reading)
 
+    def assumptions(self) -> list[Assumption]:
+        return []
+
+
+class Misclassified(KnownByRow):
+    """Each level has its own pair."""
+
+    def parameters(self, labels: Labels) -> dict[Slot, Parameters]:
+        names = [f"{role}[{labels.terms[self.term]}]" for role in ROLES]
+        return {self.accuracy: labels.by_level(self.term, self.levels, names)._replace(domain=UNIT)}
+
+    def starts(self, rows: Rows) -> Starts:
+        return {self.accuracy: Start(*jnp.tile(jnp.array([[0.85], [0.5]]), 2 * self.levels))}
+
+    def constrained(self, values: Values) -> tuple[Values, Array | float]:
+        """A reading that is worse than chance mirrors one that is better, with every sign flipped.
+
+        Only validation rows can tell the two apart.
+        """
+        if self.has_reference:
+            return {}, 0.0
+        return {}, jnp.where((values[self.accuracy].reshape(-1, 2).sum(1) > 1).all(), 0, -jnp.inf)
+
+    def pair(self, values: Values, categories: Categories) -> tuple[Numbers, Numbers]:
+        first, second = (by_row(values[self.accuracy][k::2], categories.level) for k in (0, 1))
+        return first, second
+
+    def log_chances(self, values: Values, categories: Categories, truth: int) -> list[Numbers]:
+        """With a log for each level, and not for each row."""
+        right = jnp.minimum(values[self.accuracy][1 - truth :: 2], 1 - 1e-15)
+        logs = [by_row(each, categories.level) for each in (jnp.log1p(-right), jnp.log(right))]
+        return logs[:: 2 * truth - 1]
+
+    def by_moments(self, rows: Rows, weight: Numbers) -> tuple[Values, Values]:
+        count, right = self.right_in(self.of(rows), weight)
+        squares, _ = self.right_in(self.of(rows), weight**2)
+        variance = right * (count - right) * squares / count**4
+        return {self.accuracy: right / count}, {self.accuracy: variance}
+
     def checks(self, seen: Inspection) -> Iterator[Check]:
-        assert seen.batch.rows.categories is not None
-        counts, _ = seen.batch.rows.categories.tally()
+        counts, _ = self.right_in(self.of(seen.batch.rows), seen.batch.rows.used | True)
 
         def message(index: int, _: int) -> str:
             role, level = ROLES[index % 2], seen.labels.levels[self.term, index // 2]
@@ -72,10 +91,4 @@ class Misclassified(Part):
                 yield Check(counts[:, index] == 0, functools.partial(message, index))
 
     def assumptions(self) -> list[Assumption]:
-        applies = {
-            assumed.StatedAccuracy: True,
-            assumed.AccuracyIgnoresOutcome: self.has_reference and not self.on_outcome,
-            assumed.AccuracyIgnoresCovariates: self.has_reference,
-            ValidationIgnoresOutcome: self.has_reference,
-        }
-        return [kind(self.term) for kind, holds in applies.items() if holds]
+        return [assumed.StatedAccuracy(self.term), *DiscreteError.assumptions(self)]

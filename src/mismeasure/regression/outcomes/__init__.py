@@ -2,9 +2,11 @@
 
 from mismeasure.regression.outcomes import (
     binomial,
+    cox,
     gaussian,
     logistic,
     negative_binomial,
+    ordinal,
     poisson,
     weibull,
 )
@@ -17,6 +19,8 @@ FAMILIES: dict[str, Outcome] = {
         binomial.Binomial(),
         poisson.Poisson(),
         negative_binomial.NegativeBinomial(),
+        ordinal.Ordinal(),
+        cox.Cox(),
         weibull.Exponential(),
         weibull.Weibull(),
         weibull.Rayleigh(),

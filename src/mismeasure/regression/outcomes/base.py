@@ -1,7 +1,7 @@
 """What a regression asks of its outcome's family."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import ClassVar, NamedTuple, Protocol, Self
 
 import jax
@@ -15,6 +15,7 @@ from mismeasure.formulas.responses import LeftSide
 from mismeasure.laws import Numbers, Response
 from mismeasure.posterior.parameters import Starts, Values
 from mismeasure.regression import quadrature
+from mismeasure.regression.dataset import Rows
 from mismeasure.regression.least_squares import Guess, is_constant
 from mismeasure.regression.parts import Check, Inspection, Part
 from mismeasure.regression.quadrature import Rule
@@ -57,6 +58,8 @@ class Outcome(Part, Protocol):
     name: ClassVar[str]
     is_binary: ClassVar[bool] = False
     is_positive: ClassVar[bool] = False  # then a `Response` holds its log
+    has_intercept: ClassVar[bool] = True  # else its own parameters hold one
+    goes_by_row: ClassVar[bool] = True  # whether a row is read with no look at the others
 
     def read(self, left: LeftSide, table: Table) -> Response:
         """With NaN in `lower` where a row has no outcome."""
@@ -80,8 +83,51 @@ class Outcome(Part, Protocol):
                 "exponential, weibull and rayleigh."
             )
         if left.kind != "plain":
-            raise InputError(f"The {self.name} family cannot be censored, as {left.text} is.")
+            raise InputError(
+                f"{left.text} is for the binomial family."
+                if left.kind == "Binomial"
+                else f"The {self.name} family cannot be censored, as {left.text} is."
+            )
         return self
+
+    def with_categories(self, labels: Callable[[], tuple[Hashable, ...]]) -> Self:
+        """Given a way to learn the outcome's categories, in order."""
+        return self
+
+    def with_baselines(self, strata: int, needs_density: bool) -> Self:
+        """Given the number of strata, or 0, and whether the fit needs each row's likelihood."""
+        if strata:
+            raise InputError(
+                "strata() gives each level a baseline hazard, which needs family='cox'. For a "
+                "survey's strata, use the argument strata=."
+            )
+        return self
+
+    def learn(self, rows: Rows) -> tuple[Response, Starts]:
+        """The response as it is fitted, and the starts that need more of it than a `Guess`."""
+        return rows.response, {}
+
+    def located(self, values: Values, starts: Starts, centre: Array) -> tuple[Values, Array]:
+        """With no intercept: its parameters from those for η − `centre`, and the log Jacobian."""
+        return {}, jnp.zeros(())
+
+    def ranking(self, rows: Rows) -> Array | None:
+        """A number that orders the outcomes, where it is not the score of an intercept."""
+        return None
+
+    def simplified(self) -> Self:
+        """The family that the tests of assumptions fit."""
+        return self
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it is fitted by the partial likelihood, and has no density."""
+        return False
+
+    @property
+    def categories(self) -> int:
+        """How many it has, if the response is the number of one."""
+        return 2 * self.is_binary
 
     def starts(self, guess: Guess, residual_sd: Array) -> Starts:
         """Of its own parameters, given the working response's residual SD."""
@@ -133,7 +179,7 @@ class Outcome(Part, Protocol):
         """What the exponential of a coefficient is."""
         return None
 
-    def times(self) -> Times:
+    def times(self, stratum: Numbers = None) -> Times:
         raise InputError(f"The {self.name} family does not model times. Use predict().")
 
     def kinds(self, left: LeftSide, response: Response) -> dict[str, np.ndarray]:

@@ -14,6 +14,7 @@ from mismeasure.posterior.parameters import Values
 from mismeasure.regression import quadrature
 from mismeasure.regression.least_squares import Guess
 from mismeasure.regression.outcomes.base import Expectation, Likelihood, Outcome
+from mismeasure.regression.outcomes.successes import Successes
 from mismeasure.regression.quadrature import Rule
 from mismeasure.tables.table import Table
 
@@ -22,6 +23,11 @@ from mismeasure.tables.table import Table
 class Binomial(Outcome):
     name = "binomial"
     is_binary = True
+
+    def configured(self, left: LeftSide, effects: str) -> Outcome:  # type: ignore[override]
+        if left.kind == "Binomial":
+            return Successes().configured(dataclasses.replace(left, kind="plain"), effects)
+        return super().configured(left, effects)
 
     def read(self, left: LeftSide, table: Table) -> Response:
         return Response(left.parts["value"].flags(table, "a binomial outcome"))

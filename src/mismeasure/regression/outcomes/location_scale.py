@@ -108,7 +108,7 @@ class LocationScale(Outcome, Times):
         return "ratio" if left.kind == "Censored" else "time ratio"
 
     def kinds(self, left: LeftSide, response: Response) -> dict[str, np.ndarray]:
-        (lower, upper, entry), kinds = response, {}
+        (lower, upper, entry, *_), kinds = response, {}
         if upper is not None:
             kinds = {
                 "events" if left.kind == "Surv" else "exact": lower == upper,
@@ -119,14 +119,14 @@ class LocationScale(Outcome, Times):
         return kinds if entry is None else kinds | {"with delayed entry": entry > -np.inf}
 
     def one_sided(self, response: Response) -> dict[str, np.ndarray]:
-        lower, upper, _ = response
+        lower, upper, *_ = response
         if upper is None:
             return {}
         return {"no events": upper == np.inf, "only left-censored rows": lower == -np.inf}
 
     def is_constant(self, response: Response, used: Numbers) -> Numbers:
         """Times that are all censored at once still bound the location."""
-        xp, (lower, upper, _) = used.__array_namespace__(), response
+        xp, (lower, upper, *_) = used.__array_namespace__(), response
         constant = is_constant(
             lower if upper is None else xp.where(xp.isfinite(lower), lower, upper), used
         )
@@ -138,7 +138,7 @@ class LocationScale(Outcome, Times):
         """A linear model's coefficients do not rest on the shape of its errors."""
         return [] if self.is_linear else [Curves(family=self)]
 
-    def times(self) -> Times:
+    def times(self, stratum: Numbers = None) -> Times:
         return self
 
     def _standardise(self, values: Values, eta: Array, time: Array) -> Array:

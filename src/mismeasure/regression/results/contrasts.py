@@ -6,6 +6,7 @@ readings and its covariates as they were recorded.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -106,10 +107,11 @@ class Contrasts:
         for name in {name for each in formula.offsets for name in each.columns}.difference(frame):
             frame[name] = encoded.table.columns[name].to_numpy()[encoded.positions[used]]
         if not self._estimator.models_error:
-            for part, own in zip(encoded.structure.measurements, whole.replicates, strict=True):
+            for part, own in zip(encoded.structure.latent, whole.replicates, strict=False):
                 frame[formula.latent_names[part.term]] = part.true_value(own.recorded[used])
-            if formula.binary and whole.rows.categories:
-                frame[formula.binary.name] = whole.rows.categories.reading[used]
+            for term, (reading, *_) in zip(formula.discrete, whole.rows.categories, strict=True):
+                if term.is_covariate:
+                    frame[term.name] = term.value(reading[used].astype(int))
         return frame
 
     def _with_true_values(self, draws: Draws) -> Draws:
@@ -136,7 +138,7 @@ def checked_setting(encoded: Encoded, setting: Setting) -> dict[str, object]:
             raise InputError(f"The model has no variable {name!r}. It has: {', '.join(known)}.")
         if not pd.api.types.is_scalar(value) or pd.isna(value):  # type: ignore[call-overload]
             raise InputError(f"Set {name!r} to one number or category, not {value!r}.")
-        is_binary = formula.binary and name == formula.binary.name
+        is_binary = any(term.name == name and not term.labels for term in formula.discrete)
         if is_binary and value not in (0, 1) and str(value).lower() not in YES_NO:
             raise InputError(f"{name!r} is binary. Set it to 0 or 1, not {value!r}.")
     return dict(setting)
@@ -147,7 +149,7 @@ def exact_rows(encoded: Encoded, frame: pd.DataFrame, setting: Setting) -> Rows:
     complaint = (
         f"The model cannot be worked out at that {', '.join(setting)}. Set it nearer the data."
     )
-    for part in encoded.structure.measurements:
+    for part in encoded.structure.latent:
         value = setting.get(name := encoded.layout.formula.latent_names[part.term], 1.0)
         if not np.isfinite(part.latent(some_numbers(name, value))).all():
             raise InputError(complaint)
@@ -163,18 +165,25 @@ def _population(encoded: Encoded, frame: pd.DataFrame, setting: Setting) -> Popu
     names, whole = encoded.layout.formula.latent_names, encoded.whole.rows
     unset = [name for name in names if name not in {*setting, *frame}]
     frame = frame.assign(**dict.fromkeys(unset, 1.0))  # which leaves what each one multiplies
+    frame = frame.assign(
+        **{t.name: t.value(0) for t in encoded.layout.formula.discrete if t.name in unset}
+    )
     new = exact_rows(encoded, frame, setting)
     if not unset:
         return Population(structure.exact(), new)
 
     own = _at(whole, np.flatnonzero(whole.used))
     design, categories = new.columns, own.categories
-    if categories:
-        if names[-1] in unset:
-            design = exact_rows(encoded, frame.assign(**{names[-1]: 0.0}), setting).columns
-        categories = categories._replace(
-            change=np.vstack([categories.change, new.columns - design])
-        )
+    changes = own.changes
+    if changes is not None:
+        terms = [term for term in encoded.layout.formula.discrete if term.is_covariate]
+        designs = []
+        for state in itertools.product(*(range(len(term.categories)) for term in terms)):
+            held = {
+                t.name: t.value(k) for t, k in zip(terms, state, strict=True) if t.name in unset
+            }
+            designs.append(exact_rows(encoded, frame.assign(**held), setting).columns)
+        design, changes = designs[0], np.hstack([changes, np.array(designs[1:]) - designs[0]])
 
     def moved(place: int, each: Coefficient) -> Coefficient:
         if each.term is None or names[each.term] not in unset:
@@ -187,6 +196,7 @@ def _population(encoded: Encoded, frame: pd.DataFrame, setting: Setting) -> Popu
         columns=np.vstack([own.columns, design]),
         readings=own.readings,
         categories=categories,
+        changes=changes,
         curves=own.curves if changed.has_curves else None,
     )
     if not structure.is_differential:

@@ -24,10 +24,15 @@ def describe_family(encoded: Encoded) -> str:
     return f"{outcome.name} family" + (f"; coefficients are log {ratio}s" if ratio else "")
 
 
-def describe_rows(encoded: Encoded) -> list[str]:
+def describe_rows(encoded: Encoded, is_bayesian: bool) -> list[str]:
     rows, formula = encoded.whole.rows, encoded.layout.formula
     used, counts = rows.used, encoded.structure.outcome.kinds(formula.outcome, rows.response)
-    lines = [f"{used.sum():,} rows{_listed(counts, used)}."]
+    used = rows._replace(weight=None).mass
+    lines = [
+        f"{used.sum():,.0f} rows{_listed(counts, used)}.",
+        *_describe_design(encoded, is_bayesian),
+    ]
+    once = used * rows.leads if encoded.structure.is_shared else used
     for term, own in zip(formula.measured, encoded.whole.replicates, strict=True):
         counts = {
             "validated": own.paired,
@@ -35,15 +40,31 @@ def describe_rows(encoded: Encoded) -> list[str]:
             "with non-detects": (own.present & ~own.detected).any(axis=0),
             "with no reading": ~own.is_read & ~own.validated,
         }
-        known = f" of SD {term.sd}" if term.sd else ""
-        lines.append(
-            f"{term.name}: {term.part().name} error{known}{_listed(counts, used, '; rows')}."
-        )
-    if (binary := formula.binary) and rows.categories:
-        reading, truth = rows.categories.reading, rows.categories.truth
+        kind = f"{term.part().name} error" + (f" of SD {term.sd}" if term.sd else "")
+        kind = "exact where it is seen" if term.part().is_exact else kind
+        kind = f"a reference for {term.measures}, with {kind}" if term.measures else kind
+        lines.append(f"{term.name}: {kind}{_listed(counts, once, '; rows')}.")
+    for discrete, (reading, truth, *_) in zip(formula.discrete, rows.categories, strict=True):
         counts = {"validated": ~np.isnan(truth), "with no reading": np.isnan(reading)}
-        lines.append(f"{binary.name}: misclassified{_listed(counts, used, '; rows')}.")
+        kind = "misclassified"
+        if discrete.is_missing:
+            counts, kind = {"missing": np.isnan(truth)}, "exact where it is seen"
+        lines.append(f"{discrete.name}: {kind}{_listed(counts, once, '; rows')}.")
     return lines
+
+
+def _describe_design(encoded: Encoded, is_bayesian: bool) -> Iterator[str]:
+    rows, structure, formula = encoded.whole.rows, encoded.structure, encoded.layout.formula
+    if structure.is_grouped:
+        name = formula.effects.grouping if formula.effects else formula.roles.id
+        shared = ", each with one true value of each term" * structure.is_shared
+        yield f"{np.sum(rows.leads & rows.used):,} groups of {name}{shared}."
+    if design := rows.sampling:
+        what = "Design-based standard errors"
+        what = "A pseudo-posterior, adjusted to the design's variance" if is_bayesian else what
+        yield f"{what}, on {design.df[0]:,.0f} degrees of freedom."
+    if structure.ridge and structure.ridge.has_default_priors:
+        yield "Beside the default priors, each cell's true share has a uniform one."
 
 
 def describe_tests(verdicts: Sequence[Verdict]) -> list[str]:
@@ -66,7 +87,9 @@ def describe_tests(verdicts: Sequence[Verdict]) -> list[str]:
 
 
 def _listed(kinds: dict[str, np.ndarray], used: np.ndarray, lead: str = "") -> str:
-    counts = [f"{count:,} {kind}" for kind, rows in kinds.items() if (count := np.sum(rows & used))]
+    counts = [
+        f"{count:,.0f} {kind}" for kind, rows in kinds.items() if (count := np.sum(rows * used))
+    ]
     return f"{lead}: {', '.join(counts)}" if counts else ""
 
 
@@ -114,6 +137,25 @@ def _own_priors(encoded: Encoded, priors: Priors) -> Iterator[tuple[str, Prior, 
                 )
             ):
                 yield encoded.layout.parameters[prior.slot].names[index], prior, place
+
+
+def resting_on_beliefs(encoded: Encoded) -> list[str]:
+    """A note on each error that no reading shows, and that a prior alone describes."""
+    structure, labels, limits = (
+        encoded.structure,
+        encoded.layout.labels,
+        encoded.whole.priors.limits,
+    )
+    slots = [
+        p.stated_by for p in structure.measurements if p.replicates == 1 and not p.has_reference
+    ]
+    slots += [error.accuracy for error, _ in structure.discrete if not error.has_reference]
+    return [
+        f"No reading shows the error in {labels.terms[slot.term]}, so the correction rests on its "
+        "prior."
+        for slot in slots
+        if slot in limits and len(limits[slot].free)
+    ]
 
 
 def resting_on_priors(encoded: Encoded, priors: Priors, summary: pd.DataFrame) -> list[str]:

@@ -79,7 +79,9 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries, Contrasts, Ratios, PilotSt
                 np.moveaxis(self._estimate.posterior.draws, 0, -1), priors, (1 - self.level) / 2
             )
         slots = self._estimator.slots(self._encoded.structure)
-        return Draws.around(point, wald.Scales.of(priors, slots), priors, self.level)
+        return Draws.around(
+            point, wald.Scales.of(self._encoded.structure, priors, slots), priors, self.level
+        )
 
     def _summarise(
         self, evaluate: Callable[[dict[str, np.ndarray]], dict[str, Any]]
@@ -151,7 +153,8 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries, Contrasts, Ratios, PilotSt
         return [
             encoded.layout.formula.text,
             title,
-            *describing.describe_rows(encoded),
+            *describing.describe_rows(encoded, self._estimator.uses_priors),
+            *describing.resting_on_beliefs(encoded),
             *describing.describe_tests(self._verdicts),
         ]
 

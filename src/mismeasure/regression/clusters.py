@@ -1,0 +1,153 @@
+"""Integrals over the standard normals that a unit's rows share, for every unit at once.
+
+Each row holds its own unit's figures, so units of any sizes lie end to end with no padding.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mismeasure import laws
+from mismeasure.regression.outcomes.base import Likelihood
+from mismeasure.regression.quadrature import Rule, nodes_and_weights
+
+Arguments = TypeVar("Arguments")
+Point = list[Array]  # each normal's value, by row
+
+# By fineness, on each axis. Each is checked against the next.
+RULES = (Rule(5, 3), Rule(9, 5), Rule(15, 8), Rule(31, 15), Rule(61, 30))
+LEAST_WEIGHT = 1e-9  # of a corner of the grid
+
+
+class Laplace(NamedTuple):
+    """A Gaussian like each unit's posterior, with the precision LLᵀ."""
+
+    peak: Point
+    lower: list[list[Array]]  # L
+
+    def solve(self, vector: Point) -> Point:
+        """L⁻¹·vector."""
+        found: Point = []
+        for row, own in zip(self.lower, vector, strict=True):
+            found.append((own - sum(map(jnp.multiply, row, found))) / row[-1])
+        return found
+
+    def moved(self, normals: Point) -> Point:
+        """L⁻ᵀ·normals."""
+        found: dict[int, Array] = {}
+        for k in reversed(range(len(normals))):
+            later = sum(self.lower[i][k] * each for i, each in found.items())
+            found[k] = (normals[k] - later) / self.lower[k][k]
+        return [found[k] for k in range(len(normals))]
+
+    def at(self, normals: Point) -> Point:
+        return list(map(jnp.add, self.peak, self.moved(normals)))
+
+    @property
+    def log_width(self) -> Array:
+        return -laws.log(functools.reduce(jnp.multiply, (row[-1] for row in self.lower)))
+
+
+def over_units(values: Array, leader: Array) -> Array:
+    """Each unit's sum along the last axis, on its leading row."""
+    return jnp.zeros_like(values).at[..., leader].add(values, mode="promise_in_bounds")
+
+
+def _expansion(
+    log_terms: Callable[[Point], Array], at: Point
+) -> tuple[Array, Point, list[list[Array]]]:
+    """Each row's value, gradient, and the lower triangle of its Hessian."""
+
+    def along(k: int, function: Callable[[Point], Array]) -> Callable[[Point], tuple]:
+        way = [jnp.full_like(each, i == k) for i, each in enumerate(at)]
+        return lambda point: jax.jvp(function, (point,), (way,))
+
+    gradient, hessian = [], []
+    for i in range(len(at)):
+        found = [along(k, along(i, log_terms))(at) for k in range(i + 1)]  # type: ignore[arg-type]
+        value, slope = found[0][0]
+        gradient.append(slope)
+        hessian.append([bend for _, (_, bend) in found])
+    return value, gradient, hessian
+
+
+def _newton(
+    log_terms: Callable[[Point], Array], at: Point, total: Callable[[Array], Array]
+) -> tuple[Array, Laplace, Point]:
+    """Each row's value, the curvature at `at`, and the whitened gradient there."""
+    value, gradient, hessian = _expansion(log_terms, at)
+    sums = iter(total(jnp.stack([*gradient, *itertools.chain(*hessian)])))
+    slopes, lower = [next(sums) - own for own in at], list[list[Array]]()
+    for _ in at:
+        row: Point = []
+        for earlier in lower:
+            row.append((-next(sums) - sum(map(jnp.multiply, row, earlier))) / earlier[-1])
+        # The prior alone gives 1. Less means a stretch that is not concave.
+        row.append(jnp.sqrt(jnp.maximum(1 - next(sums) - sum(x**2 for x in row), 0.5)))
+        lower.append(row)
+    laplace = Laplace(at, lower)
+    return value, laplace, laplace.solve(slopes)
+
+
+def find_peaks(
+    log_terms: Callable[[Point], Array], leader: Array, size: int, steps: int
+) -> Laplace:
+    def step(count: Array, last: Laplace) -> Laplace:
+        _, here, white = _newton(log_terms, last.peak, lambda x: over_units(x, leader)[:, leader])
+        move = here.moved(white)
+        reach = 3 * 0.85**count  # a shrinking limit ends Newton's cycles on a steep flank
+        length = functools.reduce(jnp.maximum, map(jnp.abs, move), reach)
+        pairs = zip(last.peak, move, strict=True)
+        return here._replace(peak=[own + each * reach / length for own, each in pairs])
+
+    zeros = jnp.zeros(len(leader))
+    start = Laplace([zeros] * size, [[zeros + 1] * (k + 1) for k in range(size)])
+    return jax.lax.fori_loop(0, steps, step, start)
+
+
+@functools.cache
+def _grid(order: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes, and the logs of their weights against a flat measure."""
+    nodes, weights = (
+        np.array(list(itertools.product(each, repeat=size))) for each in nodes_and_weights(order)
+    )
+    weights = weights.prod(axis=1)
+    kept = weights > (LEAST_WEIGHT if size > 1 else 0)
+    return nodes[kept], (np.log(weights) + np.sum(nodes**2, axis=1) / 2)[kept]
+
+
+def integrate(
+    log_terms: Callable[[Point, Arguments], Array],
+    arguments: Arguments,
+    leader: Array,
+    size: int,
+    rule: Rule | None,
+) -> Array:
+    """log E exp(the sum of a unit's `log_terms`), on its leading row, and 0 on the others.
+
+    With no `rule` the terms are quadratic, and it is a closed form.
+    """
+    total = functools.partial(over_units, leader=leader)
+    leads = leader == jnp.arange(len(leader))
+    if rule is None:
+        origin = [jnp.zeros(len(leader))] * size
+        value, laplace, white = _newton(lambda at: log_terms(at, arguments), origin, total)
+        return total(value) + sum(each**2 for each in white) / 2 + laplace.log_width
+
+    # The integral does not depend on where the nodes lie, so neither need its gradient.
+    constant = jax.lax.stop_gradient(arguments)
+    laplace = find_peaks(lambda at: log_terms(at, constant), leader, size, rule.newton_steps)
+
+    def at_node(node: Array) -> Array:
+        at = laplace.at(list(node))
+        return log_terms(at, arguments) - leads * sum(each**2 for each in at) / 2
+
+    nodes, log_weights = _grid(rule.order, size)
+    top, factor = Likelihood(total(jax.lax.map(at_node, nodes)) + log_weights[:, None]).total()
+    return jnp.where(leads, Likelihood(top + laplace.log_width, factor).logged(), 0)
