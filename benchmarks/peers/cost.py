@@ -105,7 +105,7 @@ def run_stan(model, data, inits, folder):
         subprocess.run(make, cwd=os.environ["CMDSTAN"], check=True, stdout=subprocess.DEVNULL)
     write_json(folder / "data.json", data)
     write_json(folder / "inits.json", inits)
-    metric = "diag_e" if model == "kinetics" else "dense_e"
+    metric = "dense_e" if model in ("linear", "logistic", "weibull") else "diag_e"
     arguments = f"sample algorithm=hmc metric={metric} data file=data.json init=inits.json"
     arguments += " random seed=1 output file=draws.csv refresh=0"
     subprocess.run([program, *arguments.split()], cwd=folder, check=True, capture_output=True)
@@ -116,7 +116,10 @@ def run_stan(model, data, inits, folder):
 
 
 def cost(peer, model, path):
-    data, inits = MODELS[model](pd.read_csv(path), peer)
+    return cost_of(peer, model, *MODELS[model](pd.read_csv(path), peer))
+
+
+def cost_of(peer, model, data, inits):
     with tempfile.TemporaryDirectory() as name:
         warmup, sampling = PEERS[peer](model, data, inits, Path(name))
         draws = pd.read_csv(Path(name) / "draws.csv", comment="#").filter(regex=MONITORED)
