@@ -57,6 +57,9 @@ def test_measures_match_the_exact_ones_for_least_squares(uninterrupted):
     width = 2 * stats.t.ppf(0.975, 18) * stats.f(18, 19).expect(np.sqrt) / 19**0.5
     exact = {"bias": 0, "mse": variance, "coverage": 0.95, "power": 0.05, "width": width}
     exact |= {"empirical_se": variance**0.5, "model_se": variance**0.5}
+    exact |= {"bias_eliminated_coverage": 0.95, "relative_se_error": 0, "mean_variance": variance}
+    exact |= {"mean_estimate": 0, "median_estimate": 0}
+    exact |= {"median_variance": stats.f(18, 19).median() / 19}
     np.testing.assert_array_less(
         (table["value"] - pd.Series(exact)).abs().loc[table.index], 4 * table["mcse"]
     )
@@ -184,6 +187,7 @@ def test_a_folder_in_format_version_1_opens_whole(tmp_path):
     )
     kept, before = pd.read_csv(tmp_path / "performance.csv"), contents(tmp_path / "chunks")
     found = STUDY.run(8, out=tmp_path).performance
+    found = found[found["measure"].isin(kept["measure"])].reset_index(drop=True)
     pd.testing.assert_frame_equal(found, kept.assign(n_widened=0), check_dtype=False)
     assert contents(tmp_path / "chunks") == before
 

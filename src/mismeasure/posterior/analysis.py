@@ -94,6 +94,12 @@ class Estimates:
         return pd.DataFrame(columns)
 
 
+def away_from_zero(figures: Sequence[float]) -> list[float]:
+    """For a fingerprint, which is compared by ratios: a figure near 0 would be all rounding."""
+    finite = np.nan_to_num(figures, posinf=0, neginf=0)
+    return list(finite + 2 * np.abs(finite).sum())
+
+
 def group_column(by: object) -> str:
     if not isinstance(by, str) or by in ("parameter", "status", "widened", *STATISTICS):
         raise InputError(f"by={by!r} must name a column, and not one that the result also has.")
@@ -115,6 +121,10 @@ class Analysis(Protocol):
     def fingerprint(self, data: Replicates) -> list[float]:
         """Numbers that change with any code of the user's that it runs, given one data set."""
         return []
+
+    def edition(self) -> str | None:
+        """What changes with code of the user's that one data set cannot show the whole of."""
+        return None
 
     def departure(self, format_version: int) -> str | None:
         """How its results now differ from those in a folder of that version, and the remedy."""

@@ -15,7 +15,7 @@ from mismeasure.engine.batching import in_parallel
 from mismeasure.errors import InputError
 from mismeasure.posterior.settings import checked_seed, whole_number
 from mismeasure.studies.design import Arguments, analysis_of
-from mismeasure.studies.simulation import Simulation
+from mismeasure.studies.simulation import Stack, simulation_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -89,12 +89,11 @@ def sbc(
         analysis: As in a `Study`.
     """
     replicates, seed = whole_number("replicates", replicates, 20, 10**6), checked_seed(seed)
-    simulation = Simulation(simulate, {}, seed)
+    simulation = simulation_of(simulate, {}, seed)
     simulation.trial()
 
-    def rank(start: int) -> pd.DataFrame:
-        numbers = range(start, min(start + CHUNK, replicates))
-        truth, data = simulation.draw(numbers)
+    def rank(stack: Stack) -> pd.DataFrame:
+        numbers, (truth, data) = stack
         names = element_names({name: values.shape[1:] for name, values in truth.items()})
         columns = np.hstack([values.reshape(len(numbers), -1) for values in truth.values()])
         truth = dict(zip(names, columns.T, strict=True))
@@ -119,5 +118,8 @@ def sbc(
             ranks[numbers[i]] = [np.sum(spaced[name] < values[i]) for name, values in truth.items()]
         return pd.DataFrame(list(ranks.values()), list(ranks), list(truth), dtype=int)
 
-    ranks = pd.concat(in_parallel(rank, range(0, replicates, CHUNK))).rename_axis("replicate")
+    def rank_chunk(start: int) -> pd.DataFrame:
+        return pd.concat(map(rank, simulation.stacks(range(replicates)[start : start + CHUNK])))
+
+    ranks = pd.concat(in_parallel(rank_chunk, range(0, replicates, CHUNK))).rename_axis("replicate")
     return CalibrationCheck(ranks, replicates - len(ranks))

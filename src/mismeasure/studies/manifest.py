@@ -6,14 +6,14 @@ import json
 from pathlib import Path
 from typing import Self
 
-import jax
 import numpy as np
 
 from mismeasure.engine.batching import take
 from mismeasure.errors import InputError
-from mismeasure.studies.design import Design, analysis_of
+from mismeasure.studies import derived
+from mismeasure.studies.design import Design, analysis_of, estimands_of
+from mismeasure.studies.digests import ROUNDING, numeric_columns, weights
 from mismeasure.studies.scenarios import Json, canonical
-from mismeasure.studies.simulation import ROUNDING, weights
 
 FORMAT_VERSION = 2
 # Arguments that version 1 did not have, with their defaults. Whether its results are those of
@@ -46,13 +46,14 @@ class Manifest:
         code, signs = [], []
         for scenario, analyses in enumerate(design.analyses):
             data = take(design.simulations[scenario].trial(), slice(8))
-            for column in jax.tree.leaves(data):
+            for column in numeric_columns(data):
                 x = np.nan_to_num(column.astype(float).ravel(), posinf=0, neginf=0)
                 size = np.abs(x).mean()
                 code += [size, np.abs(x - x[::-1] / 2 - np.roll(x, 1)).mean()]
                 signs.append(np.abs(x - size * weights(len(x))).mean())
             for arguments in analyses.values():
                 code += analysis_of(arguments).fingerprint(take(data, 0))
+                code += derived.fingerprint(estimands_of(arguments).functions)
         recorded = {
             "seed": str(design.seed),
             "scenarios": design.scenarios,
@@ -126,7 +127,11 @@ class Manifest:
         }
         if json.dumps(self.scenarios) != json.dumps(other.scenarios):
             return "scenarios"
-        return next((part for part in same if not same[part]), None)
+        part = next((part for part in same if not same[part]), None)
+        own = any(given.keys() & {"estimator", "derive"} for s in self.analyses for _, given in s)
+        if own and part == "simulator or model" and _close(self.signs or [], other.signs or []):
+            return "estimator, estimand or model"
+        return part
 
 
 def _close(kept: list[float], found: list[float]) -> bool:

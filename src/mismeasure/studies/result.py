@@ -2,17 +2,20 @@
 
 import functools
 import html
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+import importlib
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from mismeasure.errors import InputError
-from mismeasure.posterior.tables import to_csv
-from mismeasure.studies import performance
-from mismeasure.studies.design import Design
+from mismeasure.posterior.settings import one_of
+from mismeasure.posterior.tables import percent, to_csv
+from mismeasure.studies import paper, performance
+from mismeasure.studies.design import Design, level_of
 from mismeasure.studies.storage import Folder, as_frame, parquet_writer, writing
 
 if TYPE_CHECKING:
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 
 SHOWN = ("bias", "empirical_se", "model_se", "mse", "coverage", "width")
 ZIPPED_REPLICATES = 500
+MANY_SCENARIOS = 9  # from which a folder gets a nested-loop plot too
 
 
 class StudyResult:
@@ -27,11 +31,21 @@ class StudyResult:
 
     Attributes:
         remaining: How many chunks other shards have still to finish.
+        reference: The analysis that `precision_gain` is over: the first, if there are several.
     """
 
-    def __init__(self, design: Design, folder: Folder, replicates: int) -> None:
+    def __init__(
+        self, design: Design, folder: Folder, replicates: int, reference: str | None = None
+    ) -> None:
         self._design, self._folder, self._replicates = design, folder, replicates
         self.remaining = len(folder.remaining(replicates))
+        first, *others = design.analyses[0]
+        self.reference = reference or (first if others else None)
+
+    def relative_to(self, analysis: str) -> "StudyResult":
+        """The same results, with the gain in precision measured over this analysis."""
+        reference = one_of("analysis", analysis, self._design.analyses[0])
+        return StudyResult(self._design, self._folder, self._replicates, reference)
 
     def _read(
         self, scenario: int, replicates: int, columns: list[str] | None = None
@@ -48,23 +62,66 @@ class StudyResult:
         return pd.concat([each for each in tables if len(each)] or tables, ignore_index=True)
 
     @functools.cached_property
-    def performance(self) -> pd.DataFrame:
-        """A row for each scenario, analysis, parameter and measure, with its Monte Carlo SE."""
-        tables = []
+    def _measures(self) -> pd.DataFrame:
+        """With the scenario's number as the index."""
+        tables, columns = [], [*self._settings, *performance.COLUMNS]
         for scenario in range(len(self._design.scenarios)):
             chunks = self._folder.read(scenario, self._replicates, performance.NEEDED)
             known = [each.filter(each["truth"].is_valid()) for each in chunks]
             if known:
                 estimates = pa.concat_tables(known, promote_options="permissive").to_pandas()
-                tables.append(
-                    performance.measure(estimates).assign(**self._design.labels(scenario))
-                )
-        columns = [*self._settings, *performance.COLUMNS]
-        return (
-            pd.concat(tables, ignore_index=True)[columns]
-            if tables
-            else pd.DataFrame(columns=columns)
+                own = performance.measure(estimates, self.reference)
+                own.index = pd.Index([scenario] * len(own), int)
+                tables.append(own.assign(**self._design.labels(scenario)))
+        tables = [each for each in tables if len(each)]
+        return pd.concat(tables)[columns] if tables else pd.DataFrame(columns=columns)
+
+    @functools.cached_property
+    def performance(self) -> pd.DataFrame:
+        """A row for each scenario, analysis, parameter and measure, with its Monte Carlo SE."""
+        return self._measures.reset_index(drop=True)
+
+    def table(
+        self, measures: str | Sequence[str] = ("bias", "coverage"), parameter: str | None = None
+    ) -> paper.Table:
+        """Scenarios down and analyses across, each figure rounded to its Monte Carlo SE.
+
+        It has `.to_markdown()` and `.to_latex()`. `parameter` is by default the first in `truth`.
+        """
+        parameter = self._chosen(parameter)
+        own = self._measures[self._measures["parameter"] == parameter]
+        measures = [measures] if isinstance(measures, str) else list(measures) or [""]
+        measures = [one_of("measure", each, own["measure"].unique()) for each in measures]
+        note = (
+            f"{'; '.join(map(paper.title_of, measures))} for {parameter}, from "
+            f"{self._replicates:,} replicates{' (INCOMPLETE)' * bool(self.remaining)}, with Monte "
+            "Carlo SEs in brackets."
         )
+        if any(name.endswith(("coverage", "width", "power")) for name in measures):
+            note += f" Intervals are {' and '.join(map(percent, self._levels))}."
+        if "precision_gain" in measures:
+            note += f" The gain is over {self.reference}."
+        return paper.Table.of(own, self._scenarios, measures, note)
+
+    def to_markdown(self, *arguments: Any, **options: Any) -> str:
+        """`table(...)` as Markdown."""
+        return self.table(*arguments, **options).to_markdown()
+
+    def to_latex(self, *arguments: Any, **options: Any) -> str:
+        """`table(...)` as LaTeX."""
+        return self.table(*arguments, **options).to_latex()
+
+    def _chosen(self, parameter: str | None) -> str:
+        return one_of("parameter", parameter or next(iter(self._parameters), ""), self._parameters)
+
+    @property
+    def _scenarios(self) -> pd.DataFrame:
+        numbers = range(len(self._design.scenarios))
+        return pd.DataFrame(list(map(self._design.labels, numbers)), numbers)
+
+    @property
+    def _levels(self) -> list[float]:
+        return sorted({level_of(each) for own in self._design.analyses for each in own.values()})
 
     @property
     def _settings(self) -> list[str]:
@@ -134,9 +191,7 @@ class StudyResult:
         ]
         return f"<div><p>{html.escape(self._heading())}</p>{''.join(tables)}</div>"
 
-    def _plots(self, parameter: str) -> dict[str, Callable[[], "Figure"]]:
-        from mismeasure.studies import plots
-
+    def _plots(self, parameter: str, measure: str = "bias") -> dict[str, Callable[[], "Figure"]]:
         design, scenarios = self._design, range(len(self._design.scenarios))
 
         def zipped() -> "Figure":
@@ -144,11 +199,20 @@ class StudyResult:
             fits = [
                 each[(each["parameter"] == parameter) & (each["status"] == "ok")] for each in shown
             ]
-            return plots.zipped(parameter, [(design.labels(s), fits[s]) for s in scenarios])
+            levels = [{n: level_of(x) for n, x in design.analyses[s].items()} for s in scenarios]
+            return _plots().zipped(
+                parameter, [(design.labels(s), fits[s], levels[s]) for s in scenarios]
+            )
+
+        def nested() -> "Figure":
+            own = self._measures[self._measures["parameter"] == parameter]
+            own = own[own["measure"] == one_of("measure", measure, own["measure"].unique())]
+            return _plots().nested_loop(parameter, own, self._scenarios, self._levels)
 
         kinds = {
-            "measures": lambda: plots.measures(parameter, self._wide(parameter)),
+            "measures": lambda: _plots().measures(parameter, self._wide(parameter), self._levels),
             "zip": zipped,
+            "nested": nested,
         }
         error_sd, ratios = f"error_sd[{parameter}]", self._mse_ratios(parameter)
         if (
@@ -162,18 +226,19 @@ class StudyResult:
             table = ratios.rename("value").reset_index().merge(errors)
             table = table[table["analysis"] != self._naive]
             if len(table):
-                kinds["ratio"] = lambda: plots.mse_ratio(parameter, table, self._settings)
+                kinds["ratio"] = lambda: _plots().mse_ratio(parameter, table, self._settings)
         return kinds
 
-    def plot(self, kind: str = "measures", parameter: str | None = None) -> "Figure":
-        """The `measures`, a `zip` plot of coverage, or the `ratio` of naive to corrected MSE.
+    def plot(
+        self, kind: str = "measures", parameter: str | None = None, measure: str = "bias"
+    ) -> "Figure":
+        """The main `measures`, a `nested` loop plot of one `measure` over many scenarios, a `zip`
+        plot of coverage, or the `ratio` of naive to corrected MSE.
 
         `parameter` is by default the first that `truth` names.
         """
-        parameter = parameter or next(iter(self._parameters), "")
-        if parameter not in self._parameters:
-            raise InputError(f"{parameter!r} is not one of {', '.join(self._parameters)}.")
-        kinds = self._plots(parameter)
+        parameter = self._chosen(parameter)
+        kinds = self._plots(parameter, measure)
         if kind not in kinds:
             raise InputError(
                 f"The plots of {parameter!r} are {', '.join(kinds)}. 'ratio' needs a naive "
@@ -198,20 +263,28 @@ class StudyResult:
             for scenario in scenarios:
                 for table in folder.read(scenario, self._replicates):
                     writer.write_table(table.cast(schema))
-        with writing(folder.performance) as draft:
-            draft.write_text(to_csv(self.performance), encoding="utf-8")
+        text = to_csv(self.performance)
+        is_new = not folder.performance.exists() or folder.performance.read_bytes() != text.encode()
         plots = self._plots(self._parameters[0]) if self._parameters else {}
         for kind, draw in plots.items():
-            with writing(folder.path / f"plot-{kind}.png") as draft:
-                draw().savefig(draft, format="png", dpi=110)
+            path = folder.path / f"plot-{kind}.png"
+            wanted = kind != "nested" or len(scenarios) >= MANY_SCENARIOS
+            if wanted and (is_new or not path.exists()):
+                with writing(path) as draft:
+                    draw().savefig(draft, format="png", dpi=110)
+        with writing(folder.performance) as draft:  # last, since it vouches for the plots
+            draft.write_bytes(text.encode())
+
+
+def _plots() -> ModuleType:
+    """Matplotlib takes longer to import than a folder does to open."""
+    return importlib.import_module("mismeasure.studies.plots")
 
 
 def _with_errors(values: pd.Series, errors: pd.Series) -> list[str]:
     """As 0.052(12), with one number of decimals for the column."""
-    typical = errors[errors > 0].median()
-    if not 1e-7 < typical < 1e3:
+    if (decimals := paper.decimals_for(errors)) is None:
         return [f"{value:.3g}" for value in values]
-    decimals = max(0, 1 - int(np.floor(np.log10(typical * 1.5))))
     return [
         f"{value:.{decimals}f}({error * 10**decimals:.0f})" if np.isfinite(value + error) else ""
         for value, error in zip(values, errors, strict=True)

@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 from mismeasure.engine.batching import in_parallel
 from mismeasure.errors import InputError
 from mismeasure.studies.design import Chunk, analysis_of
-from mismeasure.studies.simulation import differing
+from mismeasure.studies.digests import ROUNDING, differing
+from mismeasure.studies.simulation import Stack
 from mismeasure.studies.storage import UNREADABLE, Folder, as_frame, damaged
 
 # How many of a scenario's replicates from version 1 are fitted again, by a sampler and otherwise.
@@ -20,16 +21,26 @@ RESAMPLED, REFITTED = 128, 1024
 
 
 def check_data(folder: Folder, skipped: Collection[Path], below: float = np.inf) -> set[Path]:
-    """Simulate the chunks that start `below` a replicate again, and return those that match."""
+    """Check the chunks that start `below` a replicate, and return them.
+
+    Whatever code is not as it was when a chunk was stored is run again, and must give the same.
+    """
 
     def check(stored: tuple[Chunk, Path]) -> Path:
         chunk, path = stored
-        recorded = folder.digest(chunk, path)
-        if (places := differing(folder.design.data(chunk), recorded)).size:
-            raise folder.another_study(
-                f"it differs in its simulator, which gave other data to replicate "
-                f"{chunk.start + places[0]} of {folder.design.scenarios[chunk.scenario]}"
-            )
+        (recorded, then), now = folder.origin(chunk, path), folder.editions[chunk.scenario]
+        edited = [name for name, own in now.estimators.items() if own != then.estimators.get(name)]
+        if now.simulator and now.simulator == then.simulator and not edited:
+            return path
+        stacks = folder.design.data(chunk)
+        for numbers, data in stacks:
+            if (places := differing(data, recorded[np.array(numbers) - chunk.start])).size:
+                raise folder.another_study(
+                    f"it differs in its simulator, which gave other data to replicate "
+                    f"{numbers[places[0]]} of {folder.design.scenarios[chunk.scenario]}"
+                )
+        for name in edited:
+            _check_estimator(folder, chunk, path, name, stacks)
         return path
 
     due = [
@@ -38,6 +49,26 @@ def check_data(folder: Folder, skipped: Collection[Path], below: float = np.inf)
         if chunk.start < below and path not in skipped and not folder.is_from_version_1(chunk, path)
     ]
     return set(in_parallel(check, due))
+
+
+def _check_estimator(
+    folder: Folder, chunk: Chunk, path: Path, name: str, data: list[Stack]
+) -> None:
+    design, figures = folder.design, ["estimate", "sd", "lower", "upper"]
+    kept = as_frame(folder.load(chunk, path, design.columns))
+    kept, fresh = kept[kept["analysis"] == name], as_frame(design.fit(chunk.scenario, name, data))
+    # A failure's message may change with the code, and it has no figures that count.
+    old, new = (
+        each[each["status"] == "ok"].set_index(["replicate", "parameter"])[figures]
+        for each in (kept, fresh)
+    )
+    old, new = old.align(new)
+    alike = (new - old).abs().le(ROUNDING * old.abs().sum(axis=1), axis=0).all(axis=1)
+    if not alike.all():
+        raise folder.another_study(
+            f"it differs in its estimator {name!r}, which gives other figures for replicate "
+            f"{alike.index[~alike][0][0]} of {design.scenarios[chunk.scenario]}"
+        )
 
 
 def check_extensible(folder: Folder, held: int) -> None:
@@ -66,7 +97,7 @@ def _refit(folder: Folder, chunk: Chunk, path: Path) -> None:
         part = chunk._replace(stop=min(chunk.stop, RESAMPLED if sampled else REFITTED))
         if not part.replicates:
             continue
-        fresh = as_frame(design.fit(part, name, design.data(part)))
+        fresh = as_frame(design.fit(part.scenario, name, design.data(part)))
         both = fresh.reindex(columns=kept.columns).merge(
             kept, on=["replicate", "parameter"], suffixes=("", "_kept")
         )

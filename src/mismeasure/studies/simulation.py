@@ -1,18 +1,21 @@
-"""Run a user's simulator, check that its key decides its data, and recognise those data again."""
+"""Run a user's simulator, in JAX or NumPy, and check that its key alone decides its data."""
 
+import abc
 import contextlib
 import dataclasses
 import functools
-import hashlib
+import inspect
+import itertools
 import pickle
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+import pandas as pd
 
+from mismeasure.engine.base import PyTree
 from mismeasure.engine.batching import (
     concatenate,
     gather,
@@ -25,75 +28,131 @@ from mismeasure.engine.batching import (
 )
 from mismeasure.engine.compiling import ONE_AT_A_TIME
 from mismeasure.engine.driver import WIDEST
-from mismeasure.engine.tracing import current_fingerprint, fingerprint
+from mismeasure.engine.tracing import current_fingerprint
 from mismeasure.errors import InputError
 from mismeasure.laws import Numbers
+from mismeasure.studies.digests import differing, digest
+from mismeasure.studies.editions import edition_of
+from mismeasure.studies.programs import Program
 from mismeasure.studies.scenarios import Scenario, identify
 
-Arrays = TypeVar("Arrays")  # any pytree of them
-
-ROUNDING = 1e-6  # the relative difference that is put down to other hardware
-TRIAL_REPLICATES = 32
+JAX_TRIALS, NUMPY_TRIALS = 32, 8
 
 
-@dataclasses.dataclass(frozen=True)
-class _Program:
-    """A simulator as it was traced. It keys the compiled code by what it computes."""
+class Stack(NamedTuple):
+    """Neighbouring replicates whose arrays have the same shapes, on a first axis."""
 
-    fingerprint: str
-    results: jax.tree_util.PyTreeDef
-    steps: ClosedJaxpr = dataclasses.field(compare=False)
+    replicates: range
+    data: PyTree
 
-    @property
-    def numbers(self) -> int:
-        """Roughly how many one data set holds while it is made."""
-        steps = self.steps.jaxpr
-        made = [each for step in steps.eqns for each in step.outvars]
-        largest = max((getattr(each.aval, "size", 1) for each in made), default=1)
-        return max(1, largest, sum(getattr(each.aval, "size", 1) for each in steps.outvars))
 
-    def __call__(self, keys: jax.Array) -> object:
-        return jax.tree.unflatten(self.results, jax.vmap(jaxpr_as_fun(self.steps))(keys))
+def simulation_of(simulate: Callable[..., PyTree], scenario: Scenario, seed: int) -> "Simulation":
+    """A first parameter named `rng` asks for NumPy, unless it is used as a JAX key."""
+    keyed, names = JaxSimulation(simulate, scenario, seed), []
+    with contextlib.suppress(ValueError):  # it has no signature to read
+        names = list(inspect.signature(simulate).parameters)
+    if names[:1] == ["rng"] and not keyed.takes_key():
+        return NumpySimulation(simulate, scenario, seed)
+    return keyed
 
 
 @dataclasses.dataclass(frozen=True)
-class Simulation(Generic[Arrays]):
+class Simulation(abc.ABC):
     """The data sets of one scenario."""
 
-    simulate: Callable[..., Arrays]
+    simulate: Callable[..., PyTree]
     scenario: Scenario
     seed: int
 
-    def _one(self, key: Numbers) -> Arrays:
-        return self.simulate(jax.random.wrap_key_data(key, impl="threefry2x32"), **self.scenario)
+    @abc.abstractmethod
+    def stacks(self, replicates: range, stay: bool = False) -> list[Stack]:
+        """What `simulate` gives. It may `stay` on an accelerator, if it fits."""
+
+    @abc.abstractmethod
+    def edition(self) -> str | None:
+        """What changes with the simulator's code, if that can be told without running it."""
+
+    @abc.abstractmethod
+    def _first(self) -> PyTree: ...
+
+    @abc.abstractmethod
+    def _ignores_key(self) -> bool:
+        """Equal data sets do not prove it: an event may just be rare."""
+
+    @property
+    @abc.abstractmethod
+    def _source(self) -> tuple[str, str]:
+        """Its first parameter's name, and how to draw from it."""
 
     def _keys(self, replicates: range) -> np.ndarray:
         return keys_for(f"{self.seed}/{identify(self.scenario)}", replicates)
 
+    def trial(self) -> PyTree:
+        """The first data sets, once it is clear that the key, and nothing else, decides them."""
+        name, remedy = self._source
+        with ONE_AT_A_TIME:
+            before = _numpy_state()
+            first, after = self._first(), _numpy_state()
+            if drew := after != before:
+                # Only code that seeds NumPy itself, as for a fixed design, ends as it did before.
+                np.random.random()  # noqa: NPY002
+            second = self._first()
+            if (drew and _numpy_state() != after) or differing(second, digest(first)).size:
+                raise InputError(
+                    f"`simulate` draws numbers that do not come from its {name}, as np.random and "
+                    f"random do, so its replicates could not be made again. {remedy} Draw a fixed "
+                    "design once, outside the function."
+                )
+        if not np.ptp(digest(first), axis=0).any() and self._ignores_key():
+            raise InputError(
+                f"simulate({name}, **{self.scenario}) ignores its {name}, so every replicate would "
+                f"be the same data set. {remedy}"
+            )
+        return first
+
+
+class JaxSimulation(Simulation):
+    """One call makes a whole block of data sets."""
+
+    _source = (
+        "key",
+        "Draw with jax.random and the key; or name the first parameter rng, for a NumPy Generator.",
+    )
+
+    def _one(self, key: Numbers) -> PyTree:
+        return self.simulate(jax.random.wrap_key_data(key, impl="threefry2x32"), **self.scenario)
+
     @functools.cached_property
-    def _program(self) -> _Program | None:
+    def _program(self) -> Program | None:
         """None if it needs concrete values, and so does not trace."""
         with ONE_AT_A_TIME, jax.enable_x64(True), contextlib.suppress(TypeError, IndexError):
-            trace = jax.make_jaxpr(lambda key: self._one(key), return_shape=True)
-            steps, results = trace(self._keys(range(1))[0])
-            return _Program(fingerprint(steps), jax.tree.structure(results), steps)
+            return Program.of(self._one, self._keys(range(1))[0])
         return None
 
-    def _uncompiled(self, replicates: range) -> Arrays:
+    def takes_key(self) -> bool:
+        """Whether it gives JAX arrays that vary with one."""
+        with contextlib.suppress(Exception):
+            return not self._ignores_key()
+        return False
+
+    def edition(self) -> str | None:
+        program = self._program
+        return program.fingerprint if program and not program.calls_back else None
+
+    def _uncompiled(self, replicates: range) -> PyTree:
         with ONE_AT_A_TIME, jax.enable_x64(True):
             try:
                 return to_host(jax.vmap(self._one)(jnp.asarray(self._keys(replicates))))
-            except (TypeError, IndexError) as error:
+            except (TypeError, IndexError, AttributeError) as error:
                 raise InputError(
-                    f"simulate(key, **{self.scenario}) must be a JAX function that returns "
-                    f"arrays of fixed shapes: {str(error).splitlines()[0]}"
+                    f"simulate(key, **{self.scenario}) must be a JAX function that returns arrays "
+                    "of fixed shapes, unless its first parameter is named rng, for a NumPy "
+                    f"Generator: {str(error).splitlines()[0]}"
                 ) from error
 
-    def draw(self, replicates: range, stay: bool = False) -> Arrays:
-        """What `simulate` gives, stacked by replicate. It may `stay` on an accelerator, if it fits.
-
-        It runs on whole blocks with fixed edges, so that not even its rounding depends on the
-        range asked for. On a CPU it runs without `jit`, so that a new scenario compiles nothing.
+    def stacks(self, replicates: range, stay: bool = False) -> list[Stack]:
+        """It runs on whole blocks with fixed edges, so that not even its rounding depends on the
+        range asked for. On a CPU it runs without `jit`, so that a new scenario compiles little.
         """
         program = None if on_cpu() else self._program
         together = lanes(program.numbers, WIDEST) if program else 32 if on_cpu() else 1024
@@ -101,106 +160,100 @@ class Simulation(Generic[Arrays]):
         stay = stay and bool(program and len(replicates) <= lanes(program.numbers, 2**30))
         for edge in range(first, replicates.stop, together):
             block = range(edge, edge + together)
-            found = on_device(program)(self._keys(block)) if program else self._uncompiled(block)
+            if program:
+                found = on_device(Program.over, program)(self._keys(block))
+            else:
+                found = self._uncompiled(block)
             blocks.append(found if stay else to_host(found))
         rows = np.arange(replicates.start - first, replicates.stop - first)
         with jax.enable_x64(True):
             whole = concatenate(blocks)
-            return gather(whole, rows, len(rows)) if stay else take(whole, rows)
+            return [
+                Stack(replicates, gather(whole, rows, len(rows)) if stay else take(whole, rows))
+            ]
 
-    def trial(self) -> Arrays:
-        """The first data sets, once it is clear that the key, and nothing else, decides them.
-
-        One call makes a whole block, so any other randomness would be shared by all its data sets.
-        """
-        before = _numpy_state()
-        self._forget_stale_traces()
-        first = self._uncompiled(range(TRIAL_REPLICATES))
-        after = _numpy_state()
-        if drew := after != before:
-            # Only code that seeds NumPy itself, as for a fixed design, ends in that state again.
-            np.random.random()  # noqa: NPY002
-            self._forget_stale_traces()
-        second = self._uncompiled(range(TRIAL_REPLICATES))
-        if (drew and _numpy_state() != after) or differing(second, digest(first)).size:
-            raise InputError(
-                "`simulate` draws numbers that do not come from its key, as np.random and random "
-                "do, so many replicates would get the same ones. Draw with jax.random and the key. "
-                "Draw a fixed design once, outside the function."
-            )
-        if not np.ptp(digest(first), axis=0).any() and self._ignores_key():
-            raise InputError(
-                f"simulate(key, **{self.scenario}) ignores its key, so every replicate would be "
-                "the same data set. Pass the key to jax.random."
-            )
-        return first
-
-    def _forget_stale_traces(self) -> None:
-        """A simulator's `jit` or `scan` keeps the first value of any variable that it reads."""
-        # A simulator may need concrete values, and so not trace. `draw` reports real faults.
-        with ONE_AT_A_TIME, jax.enable_x64(True), contextlib.suppress(TypeError, IndexError):
+    def _first(self) -> PyTree:
+        # A simulator's `jit` or `scan` keeps the first value of any variable that it reads. It may
+        # also need concrete values, and so not trace: `_uncompiled` reports real faults.
+        with jax.enable_x64(True), contextlib.suppress(TypeError, IndexError, AttributeError):
             current_fingerprint(self._one, self._keys(range(1))[0])
+        return self._uncompiled(range(JAX_TRIALS))
 
     def _ignores_key(self) -> bool:
-        """Equal data sets do not prove it: an event may just be rare."""
         with ONE_AT_A_TIME, jax.enable_x64(True):
             try:
-                jax.vmap(self._one, out_axes=None)(self._keys(range(TRIAL_REPLICATES)))
-            except ValueError:  # an output varies with the key
-                return False
+                jax.vmap(self._one, out_axes=None)(self._keys(range(JAX_TRIALS)))
+            except ValueError as error:
+                if "out_axes" not in str(error):
+                    raise
+                return False  # an output varies with the key
         return True
+
+
+class NumpySimulation(Simulation):
+    """Each replicate has a Generator of its own. Columns may be text, and lengths may vary."""
+
+    _source = "rng", "Draw with rng's methods, and give SciPy random_state=rng."
+
+    def _one(self, rng: np.random.Generator) -> PyTree:
+        try:
+            with ONE_AT_A_TIME, jax.enable_x64(True):
+                found = self.simulate(rng, **self.scenario)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:  # it arose inside
+                raise
+            raise InputError(
+                f"`simulate` is called with rng, then with {self.scenario} as keywords: {error}."
+            ) from error
+        return tuple(map(_as_arrays, found)) if isinstance(found, tuple) else _as_arrays(found)
+
+    def edition(self) -> str:
+        return edition_of((self.simulate, self.scenario, np.__version__))
+
+    def stacks(self, replicates: range, stay: bool = False) -> list[Stack]:
+        datasets = [self._one(np.random.default_rng(key)) for key in self._keys(replicates)]
+        if len({jax.tree.structure(each) for each in datasets}) > 1:
+            raise InputError("`simulate` must return the same columns for every replicate.")
+        stacks, start = [], replicates.start
+        for _, run in itertools.groupby(datasets, lambda d: [x.shape for x in jax.tree.leaves(d)]):
+            alike = list(run)
+            data = jax.tree.map(lambda *arrays: np.stack(arrays), *alike)
+            stacks.append(Stack(range(start, start + len(alike)), data))
+            start += len(alike)
+        return stacks
+
+    def _first(self) -> PyTree:
+        return self.stacks(range(NUMPY_TRIALS))[0].data
+
+    def _ignores_key(self) -> bool:
+        used, unused = np.random.default_rng(0), np.random.default_rng(0)
+        self._one(used)
+        return pickle.dumps(used) == pickle.dumps(unused)
+
+
+def _as_arrays(data: PyTree) -> dict[str, np.ndarray]:
+    """Copies of a dict's arrays, or of a frame's columns."""
+    names = list(data if isinstance(data, Mapping) else getattr(data, "columns", ()))
+    if not names:
+        raise InputError(
+            f"`simulate` must return a dict of arrays or a frame, not {str(data)[:60]}."
+        )
+    return {name: _as_array(name, data[name]) for name in names}
+
+
+def _as_array(name: str, column: PyTree) -> np.ndarray:
+    kind = getattr(column, "dtype", None)
+    if isinstance(kind, pd.CategoricalDtype) and list(kind.categories) != sorted(
+        map(str, kind.categories)
+    ):
+        raise InputError(
+            f"The categories of {name!r} would not be kept as they are: simulated text is taken in "
+            f"alphabetical order. Return plain values, and write C({name}, levels=[...])."
+        )
+    if pd.api.types.is_extension_array_dtype(kind) and pd.api.types.is_numeric_dtype(kind):
+        return column.to_numpy(float, na_value=np.nan, copy=True)
+    return np.ma.filled(column.astype(float), np.nan) if np.ma.isMA(column) else np.array(column)
 
 
 def _numpy_state() -> bytes:
     return pickle.dumps(np.random.get_state(legacy=False))  # noqa: NPY002
-
-
-@functools.lru_cache(maxsize=16)
-def weights(count: int) -> np.ndarray:
-    """Patternless numbers of either sign, from 0.5 to 1.5 in size. Stored digests rest on them."""
-    uniform = np.frombuffer(hashlib.shake_128(b"mismeasure").digest(4 * count), "<i4") / 2**31
-    return uniform + np.copysign(0.5, uniform)
-
-
-def _sums(columns: list[Numbers]) -> tuple[Numbers, Numbers]:
-    """Each data set's weighted sum and norm, by column.
-
-    NaN, ∞ and −∞ count as 1, 2 and 3 times the RMS of the column's finite part.
-    """
-    xp, sums, norms = columns[0].__array_namespace__(), [], []
-    for column in columns:
-        rows = xp.asarray(column, float).reshape(len(column), -1)
-        finite = xp.isfinite(rows)
-        if xp is not np or not finite.all():
-            known = xp.where(finite, rows, 0)
-            size = _norms(known) / rows.shape[1] ** 0.5
-            codes = ~finite + (rows == np.inf) * 1.0 + (rows == -np.inf) * 2.0
-            rows = known + codes * xp.where(size > 0, size, 1)[:, None]
-        sums.append(xp.einsum("ij,j->i", rows, weights(rows.shape[1])))
-        norms.append(_norms(rows))
-    return xp.stack(sums, axis=1), xp.stack(norms, axis=1)
-
-
-def _norms(rows: Numbers) -> Numbers:
-    return rows.__array_namespace__().einsum("ij,ij->i", rows, rows) ** 0.5
-
-
-def _sums_where_they_lie(data: object) -> tuple[np.ndarray, np.ndarray]:
-    if not (columns := jax.tree.leaves(data)):
-        raise InputError("`simulate` must return a dict of arrays, and returned none.")
-    return to_host((_sums if isinstance(columns[0], np.ndarray) else on_device(_sums))(columns))
-
-
-def digest(data: object) -> np.ndarray:
-    """Σᵢ weightᵢ xᵢ for each data set and column. Unlike a hash, it barely moves with rounding."""
-    return _sums_where_they_lie(data)[0]
-
-
-def differing(data: object, recorded: np.ndarray) -> np.ndarray:
-    """The places of the data sets whose digest is not `recorded`, rounding apart."""
-    found, norms = _sums_where_they_lie(data)
-    if found.size != recorded.size:
-        return np.arange(len(found))
-    allowed = [ROUNDING * (20 if each.dtype == np.float32 else 1) for each in jax.tree.leaves(data)]
-    gaps = np.abs(found - recorded.reshape(found.shape))
-    return np.flatnonzero((gaps > norms * allowed).any(axis=1))

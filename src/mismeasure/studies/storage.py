@@ -1,6 +1,7 @@
 """A study's folder: a manifest, and one Parquet file for each finished chunk."""
 
 import contextlib
+import json
 import os
 import re
 import uuid
@@ -15,7 +16,7 @@ import pyarrow.parquet as pq
 
 from mismeasure.engine.diagnostics import STATISTICS
 from mismeasure.errors import InputError
-from mismeasure.studies.design import Chunk, Design, spread
+from mismeasure.studies.design import Chunk, Design, Editions, spread
 from mismeasure.studies.manifest import Manifest, checksum
 from mismeasure.studies.scenarios import DIGEST_COLUMN
 
@@ -83,6 +84,7 @@ class Folder:
             raise InputError(
                 f"{others[0]} exists, and {path} has no manifest. Choose another folder."
             )
+        self.editions = design.editions  # as they are before anything runs
         self._claim()
         self.manifest = Manifest.read(self._record)
         if part := self.manifest.difference(manifest):
@@ -144,6 +146,7 @@ class Folder:
         stream = pa.BufferOutputStream()
         with parquet_writer(stream, table.schema) as writer:
             writer.write_table(table)
+            writer.add_key_value_metadata({"editions": json.dumps(self.editions[chunk.scenario])})
         content = memoryview(stream.getvalue())
         path = self._path_of(chunk, content)
         with writing(path) as draft:
@@ -165,9 +168,12 @@ class Folder:
             raise damaged(path) from error
         return table.replace_schema_metadata()
 
-    def digest(self, chunk: Chunk, path: Path) -> np.ndarray:
+    def origin(self, chunk: Chunk, path: Path) -> tuple[np.ndarray, Editions]:
+        """The digest of a chunk's data, by replicate, and the code that it records."""
         cell = self.load(chunk, path, [DIGEST_COLUMN])[DIGEST_COLUMN][0]
-        return np.frombuffer(cell.as_py(), "<f8")
+        recorded = (pq.read_metadata(path).metadata or {}).get(b"editions", "[]")
+        digests = np.frombuffer(cell.as_py(), "<f8").reshape(len(chunk.replicates), -1)
+        return digests, Editions(*json.loads(recorded))
 
     def read(
         self, scenario: int, replicates: int, columns: list[str] | None = None

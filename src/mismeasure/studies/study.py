@@ -10,7 +10,7 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -25,7 +25,7 @@ from mismeasure.studies.design import Arguments, Chunk, Design
 from mismeasure.studies.manifest import Manifest
 from mismeasure.studies.result import StudyResult
 from mismeasure.studies.scenarios import Scenario, expand, identify
-from mismeasure.studies.simulation import Simulation
+from mismeasure.studies.simulation import simulation_of
 from mismeasure.studies.storage import Folder
 from mismeasure.studies.truth import TruthCheck
 from mismeasure.tables.table import as_columns
@@ -45,22 +45,26 @@ class Study:
     """A design to simulate. `dataclasses.replace` makes a variant of one.
 
     Attributes:
-        simulate: `simulate(key, **scenario)` gives a dict of JAX arrays, one a column.
-        scenarios: Each setting's values. Every combination is run.
-        analyses: By name, the arguments of `fit`, `kinetics` or `sample` other than the data, or a
-            function of the scenario that gives them. Every analysis sees the same data sets.
+        simulate: `simulate(key, **scenario)` gives a dict of JAX arrays, one a column. A first
+            parameter named `rng` gets a NumPy Generator instead.
+        scenarios: Each setting's values, of which every combination is run; or a list of dicts.
+        analyses: By name, the arguments of `fit`, `kinetics` or `sample` other than the data, or
+            `{"estimator": function}`; or a function of the scenario that gives them. `"derive"`
+            adds estimands. Every analysis sees the same data sets.
         truth: `truth(**scenario)` gives the parameters' true values; or a dict of them.
         replicates: How many data sets a scenario gets unless `run` is told otherwise.
     """
 
     simulate: Callable[..., Mapping[str, Any]]
-    scenarios: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    scenarios: Mapping[str, object] | Sequence[Scenario] = dataclasses.field(default_factory=dict)
     analyses: Mapping[str, Arguments | Callable[..., Arguments]]
     truth: Callable[..., Mapping[str, float]] | Mapping[str, float]
     replicates: int = 1000
 
     def __post_init__(self) -> None:
         expand(self.scenarios)
+        if not callable(self.simulate):
+            raise InputError("`simulate` must be a function: simulate(key or rng, **scenario).")
         if not isinstance(self.analyses, Mapping) or not self.analyses:
             raise InputError("`analyses` must map one or more names to the arguments of a fit.")
 
@@ -69,18 +73,21 @@ class Study:
     ) -> pd.DataFrame:
         """The data set that this replicate of this scenario was given, to look at or refit."""
         known = {identify(each): each for each in expand(self.scenarios)}
+        if scenario is None and len(known) == 1:
+            [scenario] = known.values()
         chosen = known.get(identify(dict(scenario or {})))
         if chosen is None:
             raise InputError(
                 f"{scenario} is not a scenario of this study, whose settings are {self.scenarios}."
             )
         replicate = whole_number("replicate", replicate, 0, MOST_REPLICATES)
-        simulation = Simulation(self.simulate, chosen, checked_seed(seed))
+        simulation = simulation_of(self.simulate, chosen, checked_seed(seed))
         simulation.trial()
-        data = simulation.draw(range(replicate, replicate + 1))
+        [(_, data)] = simulation.stacks(range(replicate, replicate + 1))
         return pd.DataFrame(take(as_columns(data), 0))
 
-    def _design(self, seed: int) -> Design:
+    def design(self, seed: int) -> Design:
+        """With every scenario's analyses and true values spelled out."""
         scenarios = expand(self.scenarios)
         analyses = [
             {name: _for(s, each) for name, each in self.analyses.items()} for s in scenarios
@@ -115,7 +122,7 @@ class Study:
         )
         chunk_size = whole_number("chunk_size", chunk_size or (128 if on_cpu() else 4096), 1, 10**6)
         index, shards = _read_shard(shard, out)
-        design = self._design(checked_seed(seed))
+        design = self.design(checked_seed(seed))
         truth, manifest = TruthCheck(design), Manifest.of(design, chunk_size)
         path = Path(tempfile.mkdtemp() if out is None else out).expanduser()
         folder = Folder(path, design, manifest)
@@ -175,7 +182,8 @@ def _for(scenario: Scenario, given: Given | Callable[..., Given]) -> Given:
         return given(**scenario) if callable(given) else given
     except TypeError as error:
         raise InputError(
-            f"`truth` and analyses are called with {scenario} as keywords: {error}."
+            f"`truth` and analyses are called with {scenario} as keywords: {error}. An estimator "
+            "of your own is given as {'estimator': function}."
         ) from error
 
 
