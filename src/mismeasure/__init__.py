@@ -7,13 +7,16 @@ from typing import Any
 _EXPORTS = {
     "custom.sampling": ["Model", "sample", "sample_many"],
     "errors": ["ConvergenceWarning", "DataWarning", "InputError"],
+    "regression.bias": ["bias_analysis"],
     "regression.estimators.simex": ["SimexOptions"],
     "regression.fitting": ["compare", "fit", "fit_many"],
+    "lifetimes.incidence": ["cumulative_incidence"],
     "lifetimes.summaries": ["kaplan_meier", "life_table", "log_rank"],
     "trajectories.model.simulator": ["simulate_kinetics"],
     "posterior.fit": ["Fit"],
     "studies": ["load_study"],
     "studies.calibration_check": ["sbc"],
+    "studies.planning": ["plan"],
     "studies.study": ["Study"],
     "trajectories.fitting": ["kinetics", "kinetics_many"],
 }

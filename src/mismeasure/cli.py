@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -18,6 +18,13 @@ if TYPE_CHECKING:
     from mismeasure.posterior.fit import Fit
 
 BAD_INPUT, NOT_CONVERGED, INTERRUPTED = 2, 3, 130
+_COLUMNS = {
+    "id": "which rows are one person's",
+    "counts": "how many people each row stands for",
+    "weights": "sampling weights",
+    "cluster": "the sampling design's clusters",
+    "strata": "the sampling design's strata",
+}
 
 
 def run() -> int:
@@ -76,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     fit = command(_fit, "fit", "Fit a regression to a file.")
     fit.add_argument("formula", help="such as 'y ~ me(w1, w2) + age'")
     fit.add_argument("data", metavar="file", help="CSV, TSV, Excel, Parquet, Stata, SAS, SPSS, ...")
-    fit.add_argument("--family", help="gaussian, binomial, poisson, weibull, lognormal, ...")
+    fit.add_argument("--family", help="gaussian, binomial, poisson, ordinal, cox, weibull, ...")
     fit.add_argument("--method", help="bayes (default), ml, naive, calibration or simex")
     fit.add_argument("--effects", help="time (default) or hazard")
     fit.add_argument("--exposure", metavar="FORMULA", help="the exposure model, such as '~ age'")
@@ -86,6 +93,8 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument(
         "--as-written", action="store_true", help="only report the tests of the model's assumptions"
     )
+    for name, meaning in _COLUMNS.items():
+        fit.add_argument(f"--{name}", metavar="COL", help=meaning)
     _add_fitting_arguments(fit, "auto (default), independence, hmc, nuts, gibbs or rwm")
 
     kinetics = command(_kinetics, "kinetics", "Fit trajectories with a detection limit to a file.")
@@ -110,15 +119,46 @@ def _parser() -> argparse.ArgumentParser:
     _add_fitting_arguments(kinetics, "auto (default), gibbs or nuts")
 
     study = command(_study, "study", "Run a simulation study, or resume one.")
-    study.add_argument(
-        "name", metavar="NAME|FILE.py:OBJECT", help=f"built in: {', '.join(BUILT_IN)}"
-    )
+    plan = command(_plan, "plan", "Find the cheapest design that reaches a power or a width.")
+    for own in (study, plan):
+        own.add_argument(
+            "name", metavar="NAME|FILE.py:OBJECT", help=f"built in: {', '.join(BUILT_IN)}"
+        )
     study.add_argument("--replicates", type=int, metavar="N", help="data sets per scenario")
     study.add_argument("--seed", type=int, help="(0)")
     study.add_argument("--out", metavar="DIR", help="keep finished chunks and the results here")
     study.add_argument("--shard", metavar="I/N", help="do job I of N that share --out")
     study.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
-    study.add_argument("--format", dest="style", choices=["table", "csv"], default="table")
+    formats = ["table", "csv", "markdown", "latex"]
+    study.add_argument("--format", dest="style", choices=formats, default="table")
+    study.add_argument(
+        "--measure",
+        dest="measures",
+        action="append",
+        metavar="NAME",
+        help="for a paper's table (bias and coverage); may be repeated",
+    )
+    study.add_argument("--parameter", help="for a paper's table (the first in the truth)")
+
+    plan.add_argument(
+        "pilot", nargs="?", metavar="file", help="a pilot's data, after a formula in place of NAME"
+    )
+    plan.add_argument("--parameter", help="whose interval counts")
+    plan.add_argument(
+        "--vary", required=True, action="append", metavar="SETTING=LOW,HIGH", help="may be repeated"
+    )
+    target = plan.add_mutually_exclusive_group(required=True)
+    target.add_argument("--power", type=float, help="such as 0.8")
+    target.add_argument("--width", type=float, help="the interval's mean width")
+    plan.add_argument("--cost", metavar="EXPRESSION", help="such as 'n + 5 * validated' (the sum)")
+    plan.add_argument("--given", action="append", metavar="SETTING=VALUE", help="hold it there")
+    plan.add_argument("--analysis", help="its name, if the study has several")
+    plan.add_argument("--family", help="the pilot's")
+    plan.add_argument("--null", type=float, help="the value that stands for no effect (0)")
+    plan.add_argument("--replicates", type=int, metavar="N", help="to confirm the answer (1000)")
+    plan.add_argument("--seed", type=int, help="(0)")
+    plan.add_argument("--format", dest="style", choices=["table", "json"], default="table")
+    plan.add_argument("--plot", type=Path, metavar="FILE", help="save the plot, as PNG, PDF or SVG")
     return parser
 
 
@@ -130,6 +170,7 @@ def _add_fitting_arguments(parser: argparse.ArgumentParser, samplers: str) -> No
         metavar="KEY=VALUE",
         help="such as 'sigma=HalfNormal(2)'; may be repeated",
     )
+    parser.add_argument("--level", type=float, help="of every interval (0.95)")
     parser.add_argument("--sampler", help=samplers)
     parser.add_argument("--ess", type=int, help="the effective sample size to reach (1000)")
     parser.add_argument("--draws", type=int, help="draws per chain, in place of --ess")
@@ -183,12 +224,77 @@ def _kinetics(**arguments: Any) -> int:
 def _study(name: str, style: str, **arguments: Any) -> int:
     from mismeasure.posterior.tables import to_csv
 
+    chosen = {key: arguments.pop(key) for key in ("measures", "parameter") if key in arguments}
+    if chosen and style == "csv":
+        raise InputError("--format csv gives every measure. Leave out --measure and --parameter.")
     result = load_study(name).run(**arguments)
     if result.remaining:
         _write(sys.stderr, f"This shard is done. Others have {result.remaining} chunks to go.")
-    else:
-        _write(sys.stdout, to_csv(result.performance).rstrip("\n") if style == "csv" else result)
+        return 0
+    formats = {
+        "table": lambda: repr(result.table(**chosen) if chosen else result),
+        "csv": lambda: to_csv(result.performance),
+        "markdown": lambda: result.to_markdown(**chosen),
+        "latex": lambda: result.to_latex(**chosen),
+    }
+    _write(sys.stdout, formats[style]().rstrip("\n"))
     return 0
+
+
+def _plan(
+    name: str,
+    vary: Sequence[str],
+    style: str,
+    pilot: str | None = None,
+    family: str | None = None,
+    given: Sequence[str] = (),
+    cost: str | None = None,
+    plot: Path | None = None,
+    **arguments: Any,
+) -> int:
+    from mismeasure.regression.fitting import fit
+    from mismeasure.studies.planning import plan
+
+    if pilot is None and ("~" in name[1:] or family):
+        raise InputError(
+            "A pilot takes a formula and then its file: plan 'y ~ me(w1, w2)' pilot.csv"
+        )
+    if plot and not (plot.suffix in (".png", ".pdf", ".svg") and plot.parent.is_dir()):
+        raise InputError(f"--plot takes a .png, .pdf or .svg file in a folder that exists: {plot}.")
+    found = plan(
+        load_study(name) if pilot is None else fit(name, pilot, family=family).as_study(),
+        vary={key: _option(x.replace(":", ",")) for key, x in _pairs("--vary", vary).items()},
+        given={key: _option(text) for key, text in _pairs("--given", given).items()},
+        cost=_arithmetic(cost) if cost else None,
+        **arguments,
+    )
+    record = {
+        key: getattr(found, key)
+        for key in ("design", "cost", "achieved", "mcse", "replicates", "n_failed")
+    }
+    _write(sys.stdout, json.dumps(record, indent=2) if style == "json" else found)
+    if plot:
+        found.plot().savefig(plot)
+    return 0
+
+
+def _arithmetic(text: str) -> Callable[..., Any]:
+    """A function of the settings, written as an expression in a formula is."""
+    import numpy as np
+
+    from mismeasure.formulas.expressions import Expression
+    from mismeasure.formulas.syntax import parse
+
+    expression = Expression(parse(text))
+
+    def cost(**settings: Any) -> object:
+        if unknown := [name for name in expression.columns if name not in settings]:
+            raise InputError(
+                f"--cost names {unknown[0]!r}. The settings are {', '.join(settings)}."
+            )
+        return expression.apply({name: np.asarray(settings[name]) for name in expression.columns})
+
+    return cost
 
 
 def _run_fit(
