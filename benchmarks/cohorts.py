@@ -141,7 +141,7 @@ def timing(rng: Generator) -> None:
         table, peer = pd.DataFrame(survival("bathtub", rng, rows)), None
         if rows == 3000:
             with tempfile.TemporaryDirectory() as folder:
-                table.to_csv(path := Path(folder) / "cox.csv")
+                table.astype(float).to_csv(path := Path(folder) / "cox.csv")
                 script = cost.HERE / "cox_simex.R"
                 peer = float(subprocess.check_output(["Rscript", script, path]))
         for method in ("naive", "simex", "bayes"):

@@ -20,7 +20,13 @@ BOUNDS = {
 }
 
 
-WIDER_BOUNDS = {"bayes": (0.2, 0.15), "ml": (0.02, 0.05)}
+WIDER = [
+    *("negative_binomial", "overdispersed", "differential"),
+    *("cox_strata", "cox_bayes", "cox_entry"),
+    *("random_slopes", "binomial_herds", "survey", "clustered_logistic"),
+    *("ordinal_counts", "misclassified_outcome", "missing_binary"),
+]
+WIDER_BOUNDS = {"bayes": (0.2, 0.15), "ml": (0.02, 0.05), "naive": (0.002, 0.005)}
 
 
 def read_case(shared, name, file="cases.json"):
@@ -68,7 +74,7 @@ def test_other_cases(shared, name):
     assert_agrees(fit.summary(), expected, call.get("method", "bayes"))
 
 
-@pytest.mark.parametrize("name", ["negative_binomial", "overdispersed", "differential"])
+@pytest.mark.parametrize("name", WIDER)
 def test_wider_cases(shared, name):
     call, path, expected = read_case(shared, name, "wider-cases.json")
     fit = mm.fit(data=path, **call, ess=4000)

@@ -56,7 +56,9 @@ class Laplace(NamedTuple):
 
 def over_units(values: Array, leader: Array) -> Array:
     """Each unit's sum along the last axis, on its leading row."""
-    return jnp.zeros_like(values).at[..., leader].add(values, mode="promise_in_bounds")
+    by_row = jnp.moveaxis(values, -1, 0)  # along any other axis, XLA's scatter takes twice as long
+    sums = jax.ops.segment_sum(by_row, leader, len(leader), mode="promise_in_bounds")
+    return jnp.moveaxis(sums, 0, -1)
 
 
 def _expansion(
