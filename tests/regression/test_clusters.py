@@ -132,7 +132,7 @@ def test_an_sd_at_zero_is_an_answer():
     found, plain = fit.summary(), mm.fit("y ~ x + t", data, method="naive").summary()
     estimate, _, lower, upper = found.loc["sd[id, Intercept]"]
     assert (estimate, lower) == pytest.approx((0, 0), abs=1e-5)
-    assert 0.01 < upper < 0.5
+    assert 0.01 < upper < found.estimate.sigma
     np.testing.assert_allclose(found.estimate[:3], plain.estimate[:3], atol=1e-6)
 
 

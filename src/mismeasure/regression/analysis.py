@@ -199,7 +199,9 @@ class RegressionAnalysis(Analysis):
                 batch = take(batch, ~fitted[batch.groups])
             due += [(review.encoded, batch)] * bool(len(batch.groups))
         for encoded, (groups, datasets) in _merged(due):
-            found = estimator.estimate(encoded.structure, datasets, keys[groups])
+            found = estimator.estimate(
+                encoded.structure.counting_units(datasets), datasets, keys[groups]
+            )
             slots, names = estimator.slots(encoded.structure), self._parameters(encoded)
             shown = encoded.structure.shown(datasets.priors, slots)
             summary = found.summary[:, shown]

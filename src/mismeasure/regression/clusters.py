@@ -1,6 +1,6 @@
 """Integrals over the standard normals that a unit's rows share, for every unit at once.
 
-Each row holds its own unit's figures, so units of any sizes lie end to end with no padding.
+Rows are summed by their unit's number, so units of any sizes lie end to end with no padding.
 """
 
 import functools
@@ -18,10 +18,11 @@ from mismeasure.regression.outcomes.base import Likelihood
 from mismeasure.regression.quadrature import Rule, nodes_and_weights
 
 Arguments = TypeVar("Arguments")
-Point = list[Array]  # each normal's value, by row
+Point = list[Array]  # each normal's value
 
 # By fineness, on each axis. Each is checked against the next.
-RULES = (Rule(5, 3), Rule(9, 5), Rule(15, 8), Rule(31, 15), Rule(61, 30))
+RULES = (Rule(5, 2), Rule(7, 3), Rule(15, 8), Rule(31, 15), Rule(61, 30))
+BINARY_RULES = (Rule(7, 2), Rule(11, 4), *RULES[2:])  # a few binary rows leave a skewed posterior
 LEAST_WEIGHT = 1e-9  # of a corner of the grid
 
 
@@ -54,10 +55,10 @@ class Laplace(NamedTuple):
         return -laws.log(functools.reduce(jnp.multiply, (row[-1] for row in self.lower)))
 
 
-def over_units(values: Array, leader: Array) -> Array:
-    """Each unit's sum along the last axis, on its leading row."""
+def over_units(values: Array, unit: Array, units: int | None = None) -> Array:
+    """Each unit's sum along the last axis. A unit's number may be its leading row's."""
     by_row = jnp.moveaxis(values, -1, 0)  # along any other axis, XLA's scatter takes twice as long
-    sums = jax.ops.segment_sum(by_row, leader, len(leader), mode="promise_in_bounds")
+    sums = jax.ops.segment_sum(by_row, unit, units or len(unit), mode="promise_in_bounds")
     return jnp.moveaxis(sums, 0, -1)
 
 
@@ -80,11 +81,11 @@ def _expansion(
 
 
 def _newton(
-    log_terms: Callable[[Point], Array], at: Point, total: Callable[[Array], Array]
+    log_terms: Callable[[Point], Array], at: Point, unit: Array
 ) -> tuple[Array, Laplace, Point]:
-    """Each row's value, the curvature at `at`, and the whitened gradient there."""
-    value, gradient, hessian = _expansion(log_terms, at)
-    sums = iter(total(jnp.stack([*gradient, *itertools.chain(*hessian)])))
+    """Each row's value, and each unit's curvature at `at` and the whitened gradient there."""
+    value, gradient, hessian = _expansion(log_terms, [each[unit] for each in at])
+    sums = iter(over_units(jnp.stack([*gradient, *itertools.chain(*hessian)]), unit, len(at[0])))
     slopes, lower = [next(sums) - own for own in at], list[list[Array]]()
     for _ in at:
         row: Point = []
@@ -100,15 +101,23 @@ def _newton(
 def find_peaks(
     log_terms: Callable[[Point], Array], leader: Array, size: int, steps: int
 ) -> Laplace:
+    """With each unit's figures on each of its rows."""
+    found = _peaks(log_terms, leader, len(leader), size, steps)
+    return jax.tree.map(lambda each: each[leader], found)
+
+
+def _peaks(
+    log_terms: Callable[[Point], Array], unit: Array, units: int, size: int, steps: int
+) -> Laplace:
     def step(count: Array, last: Laplace) -> Laplace:
-        _, here, white = _newton(log_terms, last.peak, lambda x: over_units(x, leader)[:, leader])
+        _, here, white = _newton(log_terms, last.peak, unit)
         move = here.moved(white)
         reach = 3 * 0.85**count  # a shrinking limit ends Newton's cycles on a steep flank
         length = functools.reduce(jnp.maximum, map(jnp.abs, move), reach)
         pairs = zip(last.peak, move, strict=True)
         return here._replace(peak=[own + each * reach / length for own, each in pairs])
 
-    zeros = jnp.zeros(len(leader))
+    zeros = jnp.zeros(units)
     start = Laplace([zeros] * size, [[zeros + 1] * (k + 1) for k in range(size)])
     return jax.lax.fori_loop(0, steps, step, start)
 
@@ -130,26 +139,28 @@ def integrate(
     leader: Array,
     size: int,
     rule: Rule | None,
+    units: int = 0,
 ) -> Array:
     """log E exp(the sum of a unit's `log_terms`), on its leading row, and 0 on the others.
 
-    With no `rule` the terms are quadratic, and it is a closed form.
+    With no `rule` the terms are quadratic, and it is a closed form. It is quicker if it is told
+    how many `units` there are at most.
     """
-    total = functools.partial(over_units, leader=leader)
     leads = leader == jnp.arange(len(leader))
+    unit, units = ((jnp.cumsum(leads) - 1)[leader], units) if units else (leader, len(leader))
     if rule is None:
-        origin = [jnp.zeros(len(leader))] * size
-        value, laplace, white = _newton(lambda at: log_terms(at, arguments), origin, total)
-        return total(value) + sum(each**2 for each in white) / 2 + laplace.log_width
+        origin = [jnp.zeros(units)] * size
+        value, laplace, white = _newton(lambda at: log_terms(at, arguments), origin, unit)
+        found = over_units(value, unit, units) + sum(x**2 for x in white) / 2 + laplace.log_width
+        return jnp.where(leads, found[unit], 0)
 
     # The integral does not depend on where the nodes lie, so neither need its gradient.
     constant = jax.lax.stop_gradient(arguments)
-    laplace = find_peaks(lambda at: log_terms(at, constant), leader, size, rule.newton_steps)
-
-    def at_node(node: Array) -> Array:
-        at = laplace.at(list(node))
-        return log_terms(at, arguments) - leads * sum(each**2 for each in at) / 2
-
+    laplace = _peaks(lambda at: log_terms(at, constant), unit, units, size, rule.newton_steps)
     nodes, log_weights = _grid(rule.order, size)
-    top, factor = Likelihood(total(jax.lax.map(at_node, nodes)) + log_weights[:, None]).total()
-    return jnp.where(leads, Likelihood(top + laplace.log_width, factor).logged(), 0)
+    points = laplace.at(list(nodes.T[..., None]))
+    # Gathered within the loop, they would keep it from being vectorised.
+    terms = jax.lax.map(lambda at: log_terms(at, arguments), [x[:, unit] for x in points])
+    terms = over_units(terms, unit, units) + log_weights[:, None] - sum(x**2 for x in points) / 2
+    top, factor = Likelihood(terms).total()
+    return jnp.where(leads, Likelihood(top + laplace.log_width, factor).logged()[unit], 0)

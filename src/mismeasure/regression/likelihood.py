@@ -290,8 +290,9 @@ class UnitIntegrand(NamedTuple):
 
 
 def _integrate_units(structure: Structure, *integrand: Any) -> Array:
-    rule = clusters.RULES[structure.fineness] if structure.needs_unit_integral else None
-    return clusters.integrate(*integrand, rule)  # type: ignore[call-arg]
+    rules = clusters.BINARY_RULES if structure.outcome.is_binary else clusters.RULES
+    rule = rules[structure.fineness] if structure.needs_unit_integral else None
+    return clusters.integrate(*integrand, rule, structure.units)  # type: ignore[call-arg]
 
 
 def cluster_integrand(

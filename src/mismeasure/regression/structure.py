@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mismeasure.engine.batching import padded_length
 from mismeasure.laws import Numbers
 from mismeasure.posterior.parameters import Parameters, Slot
 from mismeasure.posterior.priors import Priors
@@ -60,6 +61,7 @@ class Structure:
     is_stepwise: bool = False  # whether η changes with their true value only at those
     ridge: Ridge | None = None
     fineness: int = 2  # of the sums over a pinned true value and over a unit's effects
+    units: int = 0  # the most that a data set has, where a batch has been counted
 
     @property
     def errors(self) -> list[Measurement | DiscreteError]:
@@ -132,7 +134,12 @@ class Structure:
     def exact(self) -> "Structure":
         """The outcome model alone, on a design that is known."""
         columns = tuple(Coefficient(k) for k in range(len(self.coefficients)))
-        return Structure(self.outcome, columns, self.levels, effects=self.effects)
+        return Structure(self.outcome, columns, self.levels, effects=self.effects, units=self.units)
+
+    def counting_units(self, batch: Dataset) -> "Structure":
+        if not self.is_grouped:
+            return self
+        return dataclasses.replace(self, units=padded_length(int(batch.rows.leads.sum(1).max())))
 
     def without_limit(self) -> "Structure":
         """The model of the rows that have no non-detect."""
