@@ -86,18 +86,16 @@ def beside_peers(folder: Path, only: list[str]) -> Rows:
     for name, (size, make, peers) in COMPARISONS.items():
         if only and name not in only:
             continue
-        [ours], files = run_job(f"peers/{name}", size), write_sets(make(), folder)
-        each = ours["cpu"] / ((1 if name == "kinetics" else size) - ours["flagged"])
+        files = write_sets(make(), folder)
+        own = [job for job in jobs.BESIDE_PEERS if job.split()[0] == name]
+        timed = {job: run_job(f"peers/{job}", size)[0] for job in own}
         for peer in filter(INSTALLED.get, peers):
             theirs = peer_cost(peer, name, files[: peers[peer]])
-            row = {
-                "job": name,
-                "peer": peer,
-                "theirs": theirs,
-                "ours": each,
-                "ratio": theirs / each,
-            }
-            yield row | {key: ours[key] for key in ("compile", "MiB", "flagged")}
+            for job, ours in timed.items():
+                each = ours["cpu"] / ((1 if name == "kinetics" else size) - ours["flagged"])
+                row = {"job": job, "peer": peer, "theirs": theirs, "ours": each}
+                row["ratio"] = theirs / each
+                yield row | {key: ours[key] for key in ("compile", "MiB", "flagged")}
 
 
 def whole_processes(folder: Path, only: list[str]) -> Rows:

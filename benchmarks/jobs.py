@@ -31,6 +31,8 @@ TRAJECTORIES = {
     "subject": "PersonID",
     "lod": 40,
     "scale": "ct",
+}
+AS_THE_PEERS = {
     "centre": False,
     "priors": {
         "peak": "LogNormal(2.890372, 0.5)",
@@ -81,7 +83,8 @@ def _fitted(rows: int) -> tuple[Any, pd.DataFrame]:
 
 _MEAN = mm.Model(lambda p, y: -jnp.sum((y - p["mean"]) ** 2) / 2, {"mean": 0.0})
 
-# These have the peers' priors and data. The size is the number of data sets, or of subjects.
+# These have the peers' data and, but for the last, their priors. The size is the number of data
+# sets, or of subjects.
 BESIDE_PEERS: dict[str, Job] = {
     "linear": _many(lambda sets: data.regression(250, sets, romann=True), VALIDATED, priors=ROMANN),
     "weibull": _many(
@@ -92,7 +95,12 @@ BESIDE_PEERS: dict[str, Job] = {
     ),
     "logistic": _many(data.framingham_like, FRAMINGHAM, priors=ROMANN),
     "simex": _many(data.framingham_like, FRAMINGHAM, method="simex"),
-    "kinetics": _job(data.trajectories, lambda frame: mm.kinetics(frame, **TRAJECTORIES)),
+    "kinetics": _job(
+        data.trajectories, lambda frame: mm.kinetics(frame, **TRAJECTORIES, **AS_THE_PEERS)
+    ),
+    "kinetics by default": _job(
+        data.trajectories, lambda frame: mm.kinetics(frame, **TRAJECTORIES)
+    ),
 }
 
 # The arguments of `fit`.

@@ -23,7 +23,7 @@ import mismeasure as mm
 from mismeasure.custom.sampling import element_names
 from mismeasure.engine import diagnostics
 
-CHAINS, WARMUP = 4, 500
+CHAINS, WARMUP, COPIES = 4, 500, 8
 Data = dict[str, np.ndarray]  # with data sets on each array's first axis
 Random = np.random.Generator
 
@@ -169,30 +169,41 @@ def peer(case: Case, data: Data, draws: int) -> tuple[float, pd.DataFrame]:
     return seconds * (WARMUP + needed.median()) / (WARMUP + draws), found
 
 
-def compare(case: Case, draws: int) -> dict[str, float]:
-    data = case.simulate(np.random.default_rng(1), case.sets)
-    (seconds, found), (peer_seconds, expected) = ours(case, data), peer(case, data, draws)
-    converged = (found["status"] == "ok").mean()
-    found = found.set_index(["dataset", "parameter"]).loc[expected.index]
-    z = (found["estimate"] - expected["estimate"]) / np.hypot(found["mcse"], expected["mcse"])
-    widths = found["sd"] / expected["sd"]
+def agreement(case: Case, data: Data, expected: pd.DataFrame) -> dict[str, float]:
+    """Each of the peer's data sets is fitted several times by default, and the fits are pooled."""
+    copies = {name: each[: case.peer_sets].repeat(COPIES, axis=0) for name, each in data.items()}
+    fits = mm.sample_many(mm.Model.from_numpyro(case.model), copies).query("status == 'ok'")
+    fits = fits.assign(variance=fits["sd"] ** 2, noise=fits["mcse"] ** 2)
+    groups = fits.groupby([fits["dataset"] // COPIES, "parameter"])
+    found = groups[["estimate", "variance", "noise"]].mean().loc[expected.index]
+    gaps = found["estimate"] - expected["estimate"]
+    z = gaps / np.sqrt(found["noise"] / groups.size() + expected["mcse"] ** 2)
+    widths = np.sqrt(found["variance"]) / expected["sd"]
     return {
-        "seconds": seconds,
-        "NumPyro": peer_seconds,
-        "ratio": peer_seconds / seconds,
-        "converged": converged,
         "means compared": z.count(),
         "RMS of z": np.sqrt((z**2).mean()),
         "largest z": z.abs().max(),
+        "largest gap in SDs": (gaps / expected["sd"]).abs().max(),
         "least SD ratio": widths.min(),
         "greatest SD ratio": widths.max(),
     }
 
 
+def compare(case: Case, draws: int) -> dict[str, float]:
+    data = case.simulate(np.random.default_rng(1), case.sets)
+    (seconds, found), (peer_seconds, expected) = ours(case, data), peer(case, data, draws)
+    return {
+        "seconds": seconds,
+        "NumPyro": peer_seconds,
+        "ratio": peer_seconds / seconds,
+        "converged": (found["status"] == "ok").mean(),
+    } | agreement(case, data, expected)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(CASES))
-    parser.add_argument("--draws", type=int, default=1000, help="in each of NumPyro's chains")
+    parser.add_argument("--draws", type=int, default=8000, help="in each of NumPyro's chains")
     arguments = parser.parse_args()
     for name in arguments.models or CASES:
         figures = compare(CASES[name], arguments.draws)

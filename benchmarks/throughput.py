@@ -4,7 +4,6 @@ import json
 import sys
 import time
 import warnings
-from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -13,44 +12,45 @@ import numpy as np
 
 import mismeasure as mm
 from benchmarks import jobs
-from mismeasure.engine import assessment, batching, driver
+from mismeasure.engine import batching, driver
 from mismeasure.engine.base import Status
-from mismeasure.studies.design import Design
+from mismeasure.studies.design import Chunk
+from mismeasure.studies.storage import Folder
 
 
-class Stopwatch:
-    """Counts the calls of functions, and the seconds until their results are ready."""
-
-    def __init__(self) -> None:
-        self.calls, self.seconds = 0, 0.0
-
-    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*arguments: Any) -> Any:
-            started = time.perf_counter()
-            result = jax.block_until_ready(function(*arguments))
-            self.calls, self.seconds = self.calls + 1, self.seconds + time.perf_counter() - started
-            return result
-
-        return timed
+CHUNK = 4096
 
 
-def host_share(name: str, size: int) -> dict[str, float]:
-    """On one thread, what is left of a study's time without its compiled calls and diagnostics."""
-    whole, chunks, programs, diagnostics = (Stopwatch() for _ in range(4))
-    compiled = batching.compiled
+def host_share(name: str, repeats: int = 5) -> dict[str, float]:
+    """The CPU time of a chunk of a study, from simulating to storing, less its compiled calls.
+
+    The chunk runs once, and then again with each call's results played back. A CPU takes the
+    accelerator's path here, so that the host has only the host's work.
+    """
+    with mock.patch.object(Folder, "write", autospec=True, side_effect=Folder.write) as write:
+        jobs.JOBS[name](8)()
+    folder, chunk = write.call_args.args[0], Chunk(0, 0, CHUNK)
+    call, recorded, seconds = batching._call, [], []
+
+    def record(*arguments: Any) -> Any:
+        recorded.append(jax.block_until_ready(call(*arguments)))
+        return recorded[-1]
+
+    memory = 2**36 if batching.on_cpu() else batching._device_memory()
     with (
-        mock.patch.object(batching, "workers", return_value=1),
-        mock.patch.object(batching, "compiled", lambda each: programs.around(compiled(each))),
-        mock.patch.object(assessment, "_examine", diagnostics.around(assessment._examine)),
-        mock.patch.object(Design, "run", chunks.around(Design.run)),
+        mock.patch.object(jax, "default_backend", lambda: "gpu"),
+        mock.patch.object(batching, "_device_memory", lambda: memory),
+        mock.patch.object(batching, "workers", lambda: 1),
+        mock.patch.object(batching, "_call", record),
     ):
-        whole.around(jobs.JOBS[name](size))()
-    # On an accelerator the diagnostics are among the compiled calls.
-    host = whole.seconds - programs.seconds - diagnostics.seconds * batching.on_cpu()
-    return {
-        "calls a chunk": programs.calls / chunks.calls,
-        "host microseconds a fit": 1e6 * host / size,
-    }
+        folder.design.run(chunk)
+        for _ in range(repeats):
+            results = iter(recorded)
+            with mock.patch.object(batching, "_call", lambda *_, own=results: next(own)):
+                started = time.process_time()
+                folder.write(chunk, folder.design.run(chunk))
+                seconds.append(time.process_time() - started)
+    return {"calls a chunk": len(recorded), "host microseconds a fit": 1e6 * min(seconds) / CHUNK}
 
 
 def engine_alone(name: str, size: int) -> float:
@@ -59,20 +59,22 @@ def engine_alone(name: str, size: int) -> float:
     The data sets are those of one chunk of a study, over and over with new keys.
     """
     with mock.patch.object(driver, "sample", wraps=driver.sample) as sample:
-        jobs.JOBS[name](min(size, 4096))()
+        jobs.JOBS[name](min(size, CHUNK))()
     model, data, keys, *settings = sample.call_args_list[0].args
     data, keys = batching.take(data, np.arange(size) % len(keys)), batching.keys_for(0, range(size))
     for _ in range(2):  # the first may compile
-        watch = Stopwatch()
-        found = watch.around(driver.sample)(model, data, keys, *settings)
-    return np.sum(found.status == Status.OK) / watch.seconds
+        started = time.perf_counter()
+        found = driver.sample(model, data, keys, *settings)
+    return np.sum(found.status == Status.OK) / (time.perf_counter() - started)
 
 
 def measure(name: str, size: int) -> dict[str, float]:
     found = jobs.measure(name, size)
     rate = (size - found["flagged"]) / found["wall"]
     rates = {"fits a second": rate, "engine alone": engine_alone(name, size)}
-    return rates | host_share(name, size) | found
+    # On a CPU, a whole chunk of any other study would take many minutes.
+    is_quick = name == "linear study" or not batching.on_cpu()
+    return rates | found | (host_share(name) if is_quick else {})
 
 
 if __name__ == "__main__":

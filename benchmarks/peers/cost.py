@@ -108,11 +108,15 @@ def run_stan(model, data, inits, folder):
     metric = "dense_e" if model in ("linear", "logistic", "weibull") else "diag_e"
     arguments = f"sample algorithm=hmc metric={metric} data file=data.json init=inits.json"
     arguments += " random seed=1 output file=draws.csv refresh=0"
+    before = os.times()
     subprocess.run([program, *arguments.split()], cwd=folder, check=True, capture_output=True)
+    cpu = sum(os.times()[2:4]) - sum(before[2:4])
     clocks = re.findall(
         r"([\d.]+) seconds \((?:Warm-up|Sampling)", (folder / "draws.csv").read_text()
     )
-    return [float(seconds) for seconds in clocks]
+    # Stan's clocks also run while it waits for a core.
+    clocks = np.array(clocks, float)
+    return list(clocks * min(1, cpu / clocks.sum()))
 
 
 def cost(peer, model, path):
