@@ -155,9 +155,9 @@ def scaling(folder: Path, only: list[str]) -> Rows:
         if not only or name.split("/")[-1] in only:
             for each, found in zip((size, 10 * size), run_job(name, size, 10 * size), strict=True):
                 yield {"job": name, "size": each} | found
-    if shutil.which("taskset") and (not only or "validation" in only):
-        _, found = run_job("validation", 64, 640, prefix=["taskset", "-c", "0"])
-        yield {"job": "validation, one core", "size": 640} | found
+    if shutil.which("taskset") and (not only or "linear study" in only):
+        [found] = run_job("linear study", 5120, prefix=["taskset", "-c", "0"])
+        yield {"job": "linear study, one core", "size": 5120} | found
 
 
 def throughput(folder: Path, only: list[str]) -> Rows:
@@ -168,6 +168,11 @@ def throughput(folder: Path, only: list[str]) -> Rows:
             size //= 32 if jax.default_backend() == "cpu" else 1
             found = output(sys.executable, "-m", "benchmarks.throughput", name, size)
             yield {"job": name, "replicates": size} | json.loads(found)
+
+
+def host(folder: Path, only: list[str]) -> Rows:
+    """Compiled calls and the host's time, in a chunk of the linear study on an accelerator."""
+    yield json.loads(output(sys.executable, "-m", "benchmarks.throughput", "linear study"))
 
 
 def agreement(folder: Path, only: list[str]) -> Rows:
@@ -192,6 +197,7 @@ def draw(table: pd.DataFrame, path: Path) -> None:
 SECTIONS = {
     "agreement": agreement,
     "throughput": throughput,
+    "host": host,
     "peers": beside_peers,
     "processes": whole_processes,
     "features": features,
@@ -201,7 +207,9 @@ SECTIONS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    # A CPU that stands in for an accelerator needs 15 GiB, so it does so only when asked.
+    usual = [name for name in SECTIONS if name != "host" or jax.default_backend() != "cpu"]
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=usual)
     parser.add_argument("--only", nargs="+", default=[], metavar="JOB")
     parser.add_argument("--without", nargs="+", choices=INSTALLED, default=[], metavar="PEER")
     parser.add_argument("--figure", type=Path, default=Path("benchmarks.png"))

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.throughput NAME SIZE` times a study, its engine alone, and its host."""
+"""`python -m benchmarks.throughput NAME SIZE` times a study, or with no size its host."""
 
 import json
 import sys
@@ -16,7 +16,6 @@ from mismeasure.engine import batching, driver
 from mismeasure.engine.base import Status
 from mismeasure.studies.design import Chunk
 from mismeasure.studies.storage import Folder
-
 
 CHUNK = 4096
 
@@ -38,10 +37,10 @@ def host_share(name: str, repeats: int = 5) -> dict[str, float]:
 
     memory = 2**36 if batching.on_cpu() else batching._device_memory()
     with (
-        mock.patch.object(jax, "default_backend", lambda: "gpu"),
-        mock.patch.object(batching, "_device_memory", lambda: memory),
-        mock.patch.object(batching, "workers", lambda: 1),
-        mock.patch.object(batching, "_call", record),
+        mock.patch.multiple(jax, default_backend=lambda: "gpu"),
+        mock.patch.multiple(
+            batching, _device_memory=lambda: memory, workers=lambda: 1, _call=record
+        ),
     ):
         folder.design.run(chunk)
         for _ in range(repeats):
@@ -71,12 +70,10 @@ def engine_alone(name: str, size: int) -> float:
 def measure(name: str, size: int) -> dict[str, float]:
     found = jobs.measure(name, size)
     rate = (size - found["flagged"]) / found["wall"]
-    rates = {"fits a second": rate, "engine alone": engine_alone(name, size)}
-    # On a CPU, a whole chunk of any other study would take many minutes.
-    is_quick = name == "linear study" or not batching.on_cpu()
-    return rates | found | (host_share(name) if is_quick else {})
+    return {"fits a second": rate, "engine alone": engine_alone(name, size)} | found
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", mm.ConvergenceWarning)
-    print(json.dumps(measure(sys.argv[1], int(sys.argv[2]))))
+    name, *size = sys.argv[1:]
+    print(json.dumps(measure(name, int(size[0])) if size else host_share(name)))
