@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import encode, prepared
+from helpers import assert_same_posterior, encode, prepared
 from scipy import special, stats
 
 import mismeasure as mm
@@ -218,3 +218,11 @@ def test_intervals_cover(design, method):
     found = cohorts.coverage(design, method, 500)
     assert found["answered"] >= 0.95
     assert 0.92 <= found["covered"] <= 0.98
+
+
+def test_default_priors_do_not_depend_on_where_time_starts():
+    early, late = (
+        mm.fit("y ~ x + t + (1 + t | id)", DATA.assign(t=DATA.t + origin)).summary()
+        for origin in (0, 2000)
+    )
+    assert_same_posterior(late, early.loc[["x", "t", "sigma", "sd[id, t]"]])

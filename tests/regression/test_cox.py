@@ -108,8 +108,9 @@ def test_counts_are_rows_written_out_and_ml_is_the_partial_likelihood():
 
 def test_a_spline_baseline_agrees_with_the_partial_likelihood_under_heavy_ties():
     """Efron's is itself approximate: over such data sets the two differ by 0.1 ± 0.1 SD."""
-    formula = f"{LATE} ~ x + z + strata(site)"
-    fit, partial = cox(formula, method="bayes", ess=2000), cox(formula).summary()
+    data = split(DATA, 3.5).assign(later=lambda d: (d.entry == 3.5) & (d.k > 1))  # off the grid
+    formula = f"{LATE} ~ x + later + strata(site)"
+    fit, partial = cox(formula, data, method="bayes", ess=2000), cox(formula, data).summary()
     assert fit.converged
     np.testing.assert_array_less(
         (fit.summary().estimate - partial.estimate).abs(), 0.4 * partial.sd

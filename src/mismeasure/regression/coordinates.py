@@ -93,7 +93,11 @@ class Coordinates(NamedTuple):
             apply(structure.outcome.located(values, self.starts, centre))
         if effects := structure.effects:
             is_free = not (is_bayesian or priors.limits[SDS].are(Support.FIXED).any())
-            values |= effects.unbounded(raw, self.starts) if is_free else effects.with_root(values)
+            values |= (
+                effects.unbounded(raw, self.starts)
+                if is_free
+                else effects.with_root(values, self.starts)
+            )
         return values, log_jacobian
 
     def _from_spread_and_odds(

@@ -19,6 +19,7 @@ from mismeasure.regression.likelihood import Component
 from mismeasure.regression.parts import COEFFICIENTS
 from mismeasure.regression.preparation import Prepared
 from mismeasure.regression.quadrature import Rule
+from mismeasure.regression.random_effects import ROOT
 from mismeasure.regression.structure import PINNED_ORDERS, Structure
 
 # The most that quadrature error may change the log-likelihood between extreme draws. Those are
@@ -98,7 +99,10 @@ class Regression(Model):
         if data.adjustment:
             centre, matrix = data.adjustment
             position = centre + matrix @ (position - centre)
-        return data.priors.pack(self.structure.slots, self.locate(position, data)[0])
+        values, effects = self.locate(position, data)[0], self.structure.effects
+        if effects and effects.is_centred:
+            values |= effects.from_root(values[ROOT].reshape(effects.size, -1))
+        return data.priors.pack(self.structure.slots, values)
 
     def monitored(self, data: Prepared) -> np.ndarray:
         return self.structure.shown(data.priors)

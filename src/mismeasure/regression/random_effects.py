@@ -32,6 +32,8 @@ class RandomEffects(Part):
     beside_noise: (
         bool  # whether the outcome has an SD of its own, which lone rows cannot tell apart
     )
+    # Whether the default priors hold. They are for the intercept at the slope's mean.
+    is_centred: bool = False
 
     def parameters(self, labels: Labels) -> dict[Slot, Parameters]:
         names = [labels.effects[k] for k in range(self.size)]
@@ -45,20 +47,29 @@ class RandomEffects(Part):
         }
 
     def starts(self, rows: Rows, unit: Array, residual_sd: Array) -> Starts:
-        """Effects on orthonormal columns start independent, and of one size."""
+        """Effects on orthonormal columns start independent, and of one size.
+
+        The root's `unit` is what takes centred effects to those that are reported.
+        """
         whitener = linalg.invert_triangle(mean_root(rows.effects, rows.mass))
         size = jnp.clip(residual_sd, unit / 4, unit) / 2 if self.beside_noise else 0.7 * unit
-        prior = PRIOR_WIDTH * unit * jnp.linalg.norm(whitener, axis=1)
-        own = self._from_root(size * whitener)
+        shear = jnp.eye(self.size)
+        if self.is_centred:
+            shear = shear.at[0, 1].set(whitener[0, 1] / whitener[1, 1])
+        centred = (2 * jnp.eye(self.size) - shear) @ whitener
+        own, prior = (
+            self.from_root(size * centred),
+            PRIOR_WIDTH * unit * jnp.linalg.norm(centred, axis=1),
+        )
         starts = {
             SDS: Start.positive(own[SDS], DefaultPrior(distributions.HalfNormal, (prior,))),
-            ROOT: Start(own[ROOT], own[ROOT]),
+            ROOT: Start(size * whitener.ravel(), shear),
         }
         if self.size > 1:
             starts[CORRELATION] = Start(own[CORRELATION], 1 - own[CORRELATION] ** 2)
         return starts
 
-    def _from_root(self, root: Array) -> Values:
+    def from_root(self, root: Array) -> Values:
         sds = jnp.sqrt(jnp.sum(root**2, axis=1) + 1e-300)
         found = {SDS: sds, ROOT: root.ravel()}
         if self.size > 1:
@@ -73,14 +84,18 @@ class RandomEffects(Part):
         triangle = jnp.diag(1 + raw[SDS])
         if self.size > 1:
             triangle = triangle.at[1, 0].set(raw[CORRELATION][0])
-        return self._from_root(starts[ROOT].value.reshape(self.size, -1) @ triangle)
+        return self.from_root(starts[ROOT].value.reshape(self.size, -1) @ triangle)
 
-    def with_root(self, values: Values) -> Values:
+    def with_root(self, values: Values, starts: Starts) -> Values:
         if self.size == 1:
             return {ROOT: values[SDS]}
         [first, second], [correlation] = values[SDS], values[CORRELATION]
         rest = second * jnp.sqrt(1 - correlation**2)
-        return {ROOT: jnp.stack([first, 0.0, second * correlation, rest])}
+        return {
+            ROOT: (
+                starts[ROOT].unit @ jnp.array([[first, 0], [second * correlation, rest]])
+            ).ravel()
+        }
 
     def loadings(self, values: Values, rows: Rows) -> list[Array]:
         """What each row's η gains from each of the standard normals behind its effects."""

@@ -20,6 +20,12 @@ def exit_times(response: Response) -> tuple[Array, Array]:
     return jnp.where(event & (lower < upper), jnp.logaddexp(lower, upper) - np.log(2), lower), event
 
 
+def keys_of(rows: Rows, log_time: Array) -> Array:
+    """They rise with the stratum and fall with time, and put the rows that are not used last."""
+    base = 0 if rows.response.stratum is None else SPAN * rows.response.stratum
+    return jnp.where(rows.used, base - jnp.clip(log_time, -SPAN / 4, SPAN / 4), jnp.inf)
+
+
 def _running(values: Array) -> Array:
     """The sums of the first 0, 1, ..., n."""
     return jnp.cumsum(jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(1, 0)]), axis=-1)
@@ -36,32 +42,27 @@ class RiskSets(NamedTuple):
     stratum: Array | None  # its first place
     entering: Array | None  # the places, by stratum and from the last entry to the first
     not_yet: Array | None  # how many of those are not at risk yet, or are of an earlier stratum
-    before: Array  # the stratum's last exit or entry before this time, or −inf
 
     @classmethod
     def of(cls, rows: Rows) -> Self:
         response, places = rows.response, jnp.arange(len(rows.used))
         time, event = exit_times(response)
-        base = 0 * places if response.stratum is None else response.stratum
-
-        def key(log_time: Array) -> Array:
-            own = SPAN * base - jnp.clip(log_time, -SPAN / 4, SPAN / 4)
-            return jnp.where(rows.used, own, jnp.inf)
-
-        exits, event, order = jax.lax.sort((key(time), event & rows.used, places), num_keys=2)
+        exits, event, order = jax.lax.sort(
+            (keys_of(rows, time), event & rows.used, places), num_keys=2
+        )
         changes = exits != jnp.roll(exits, 1)
         start = jax.lax.cummax(jnp.where(changes | (event != jnp.roll(event, 1)), places, 0))
         end = jnp.searchsorted(exits, exits, "right")
-        following, entering, not_yet, stratum = jnp.append(exits, jnp.inf)[end], None, None, None
+        entering, not_yet, stratum = None, None, None
         if response.entry is not None:
-            entries, entering = jax.lax.sort((key(response.entry)[order], places), num_keys=1)
+            entries, entering = jax.lax.sort(
+                (keys_of(rows, response.entry)[order], places), num_keys=1
+            )
             not_yet = jnp.searchsorted(entries, exits, "right")
-            following = jnp.minimum(following, jnp.append(entries, jnp.inf)[not_yet])
         elif response.stratum is not None:
-            stratum = jax.lax.cummax(jnp.where(base[order] != jnp.roll(base[order], 1), places, 0))
-        before = SPAN * base[order] - following
-        before = jnp.where(before > -SPAN / 4, before, -jnp.inf)
-        return cls(order, time[order], event, start, end, stratum, entering, not_yet, before)
+            own = response.stratum[order]
+            stratum = jax.lax.cummax(jnp.where(own != jnp.roll(own, 1), places, 0))
+        return cls(order, time[order], event, start, end, stratum, entering, not_yet)
 
     def by_row(self, values: Array) -> Array:
         return jnp.zeros_like(values).at[..., self.order].set(values, unique_indices=True)

@@ -11,6 +11,7 @@ from mismeasure.engine.batching import take
 from mismeasure.errors import InputError
 from mismeasure.laws import Numbers
 from mismeasure.posterior.parameters import Slot
+from mismeasure.posterior.priors import Priors
 from mismeasure.regression.dataset import Dataset, Rows
 from mismeasure.regression.estimators.base import Estimator
 from mismeasure.regression.formula import kinds
@@ -30,6 +31,7 @@ from mismeasure.regression.formula.priors import (
 from mismeasure.regression.formula.units import find_units
 from mismeasure.regression.outcomes.base import Outcome
 from mismeasure.regression.parts import Check
+from mismeasure.regression.random_effects import SDS
 from mismeasure.regression.structure import Structure
 from mismeasure.tables.table import Table
 
@@ -93,9 +95,7 @@ def encode(
 
     priors = place_priors(layout, given, estimator.uses_priors)
     if estimator.uses_priors:
-        layout.structure = dataclasses.replace(
-            layout.structure, ridge=find_ridge(layout, priors, whole.rows)
-        )
+        layout.structure = _given_priors(layout, priors, whole.rows)
     whole = whole._replace(
         priors=priors,
         stated=stated_errors(layout, priors, given, estimator),
@@ -109,6 +109,16 @@ def encode(
         if len((checked := _checked(batch, layout, table, estimator)).groups)
     ]
     return Encoded(table, layout, positions, whole, complete, chosen.notes, batches)
+
+
+def _given_priors(layout: Layout, priors: Priors, rows: Rows) -> Structure:
+    """With the coordinates that depend on which priors were given."""
+    effects = layout.structure.effects
+    if effects and effects.has_intercept and effects.size == 2:
+        is_given = any(priors.on(SDS, k) or priors.is_stated(SDS, k) for k in range(2))
+        effects = dataclasses.replace(effects, is_centred=not is_given)
+    ridge = find_ridge(layout, priors, rows)
+    return dataclasses.replace(layout.structure, effects=effects, ridge=ridge)
 
 
 def checks(batch: Dataset, layout: Layout, needs: type[Estimator]) -> Iterator[Check]:

@@ -28,12 +28,15 @@ from mismeasure.regression.outcomes.base import Expectation, Likelihood, Outcome
 from mismeasure.regression.outcomes.weibull import Exponential
 from mismeasure.regression.parts import Check, Inspection, Labels
 from mismeasure.regression.quadrature import Rule
-from mismeasure.regression.risk_sets import SPAN, Hazards, RiskSets
+from mismeasure.regression.risk_sets import SPAN, Hazards, RiskSets, exit_times, keys_of
 from mismeasure.tables.table import Table
 
-MOST_KNOTS, LEAST_KNOTS, KNOTS_IN_ALL = 9, 4, 28
+MOST_KNOTS, LEAST_KNOTS, KNOTS_IN_ALL = 10, 4, 32
 MOST_SPLINES = 60
 CHANGE_SD = 1.0  # of the log hazard between two knots; more if they are far apart in log t
+
+# After the last event it may fall freely, or the covariates would have to explain that follow-up.
+TAIL_SD = 4.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,36 +106,38 @@ class Cox(Outcome):
         return {slot: hidden(slot, size) for slot, size in sizes.items()}
 
     def learn(self, rows: Rows) -> tuple[Response, Starts]:
-        """Knots are at quantiles of each stratum's distinct event times, closer in the tails."""
+        """Knots are at quantiles of each stratum's distinct event times, closer in the tails.
+
+        The last is at its last exit.
+        """
         if self.is_partial:
             return rows.response, {}
         sets, response = RiskSets.of(rows), rows.response
         member = jnp.zeros_like(sets.order) + _strata(response) == jnp.arange(self.strata)[:, None]
-        time = sets.time
         if not self.censoring.left:
-            time = _spread_ties(sets, rows)
-            moved = jnp.where(sets.by_row(sets.event), sets.by_row(time), response.lower)
-            response = response._replace(
-                lower=moved, upper=jnp.where(response.is_exact, moved, response.upper)
-            )
+            response = _spread_ties(sets, rows, member)
+        time = exit_times(response)[0][sets.order]
         distinct = sets.event & (sets.start == jnp.arange(len(time)))
         counts = jnp.sum(member[:, sets.order] & distinct, axis=1, keepdims=True)
-        shares = (1 + np.cos(np.linspace(0, np.pi, self.knots))) / 2
+        shares = (1 + np.cos(np.linspace(0, np.pi, self.knots - 1))) / 2
         ranks = jnp.cumsum(counts, axis=0) - counts + shares * (counts - 1)
         descending = time[jnp.nonzero(distinct, size=len(time))[0]]
         knots = jnp.interp(ranks, jnp.arange(len(time)), descending)
+        last = jnp.max(jnp.where(member & rows.used, sets.by_row(time), -jnp.inf), axis=1)
+        knots = jnp.column_stack([knots, last])
         knots = knots[:, :1] + jnp.cumsum(jnp.diff(knots, prepend=knots[:, :1]).clip(1e-6), axis=1)
 
         weights, middle = rows.mass * member, knots[:, self.knots // 2]
-        followed = jnp.exp(jnp.minimum(sets.by_row(time), knots[_strata(response), -1]))
+        followed = jnp.exp(jnp.minimum(sets.by_row(time), knots[_strata(response), -2]))
         if response.entry is not None:
             followed = jnp.maximum(followed - jnp.exp(response.entry), 0)
         level = jnp.log((weights @ (1.0 * sets.by_row(sets.event))) / (weights @ followed)) + middle
-        sd = CHANGE_SD * jnp.hypot(1, 1.5 * jnp.diff(knots)).ravel()
+        sd = CHANGE_SD * jnp.hypot(1, 1.5 * jnp.diff(knots))
+        sd = sd.at[:, -1].set(0.01 + TAIL_SD * jnp.tanh(5 * jnp.diff(knots)[:, -1])).ravel()
         prior = DefaultPrior(distributions.Normal, (0.0, sd))
         return response, {
             LEVELS: Start(level, jnp.ones(self.strata)),
-            CHANGES: Start(0 * sd, sd / 2, prior=prior),
+            CHANGES: Start(0 * sd, jnp.minimum(sd, 2) / 2, prior=prior),
             KNOTS: Start(knots.ravel(), knots.ravel()),
         }
 
@@ -254,11 +259,40 @@ def _strata(response: Response) -> Numbers:
     return 0 if response.stratum is None else response.stratum
 
 
-def _spread_ties(sets: RiskSets, rows: Rows) -> Array:
-    """By place: d tied events are at their mean time, were they spread since the last exit.
+def _spread_ties(sets: RiskSets, rows: Rows, member: Array) -> Response:
+    """Give each row the share of the gap before d tied events for which Efron counts it at risk.
 
-    That is the share of the interval for which Efron counts them at risk.
+    The events move to their mean time, were they spread over the gap. Entries and censored times
+    within it move (d − 1)/d of the way to its start. So times with no ties stay as they are.
     """
+    response, count = rows.response, len(rows.used)
     tied = sets.end - sets.start if rows.counts is None else sets.over_tie(rows.counts[sets.order])
-    moved = sets.time + jnp.log1p((tied - 1) / (2 * tied) * jnp.expm1(sets.before - sets.time))
-    return jnp.where(sets.event, moved, sets.time)
+    [places] = jnp.nonzero(
+        sets.event & (sets.start == jnp.arange(count)), size=count, fill_value=-1
+    )
+    keys = jnp.where(places < 0, jnp.inf, keys_of(rows, response.lower)[sets.order][places])
+    origin = jnp.full(count, -jnp.inf)
+    if response.entry is not None:
+        origin = jnp.min(jnp.where(member & rows.used, response.entry, jnp.inf), axis=1)
+        origin = origin[_strata(response)]
+
+    def moved(time: Array, is_event: Numbers) -> Array:
+        own = keys_of(rows, time)
+        start = jnp.searchsorted(keys, own) + is_event
+
+        def in_stratum(place: Array) -> Array:
+            return (jnp.abs(keys[place] - own) < SPAN / 2) & (place >= 0) & (place < count)
+
+        before = jnp.where(in_stratum(start), sets.time[places[start]], origin)
+        share = jnp.where(in_stratum(start - 1), 1 - 1 / tied[places[start - 1]], 0) / (
+            1 + is_event
+        )
+        is_moved = (share > 0) & (time > before)
+        return jnp.where(is_moved, time + jnp.log1p(share * jnp.expm1(before - time)), time)
+
+    lower = moved(response.lower, response.is_exact)
+    return response._replace(
+        lower=lower,
+        upper=jnp.where(response.is_exact, lower, response.upper),
+        entry=None if response.entry is None else moved(response.entry, 0),
+    )
