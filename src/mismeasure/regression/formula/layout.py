@@ -326,8 +326,10 @@ class Layout:
         first = frame.assign(**self.best).iloc[:1]
 
         def functions(latent: np.ndarray) -> np.ndarray:
-            rows = first.iloc[np.zeros(len(latent), int)]
-            table = self.outcome(rows.assign(**{term.name: part.true_value(latent)}))
+            rows, true = first.iloc[np.zeros(len(latent), int)], part.true_value(latent)
+            if part.is_curved:  # exp(log(30)) must be 30, which may be a step's edge
+                true = np.char.mod("%.14g", true).astype(float)
+            table = self.outcome(rows.assign(**{term.name: true}))
             return table[self.skipped :][own]
 
         names = [self.labels.coefficients[k] for k in own]

@@ -90,7 +90,7 @@ def calibration_covariates(
     described: np.ndarray,
     groups: int,
 ) -> tuple[int, ...]:
-    """Those of the `candidates` whose effect on the readings the validation rows can show.
+    """Those of the `candidates` whose effect on the readings each level's validation rows show.
 
     There are none if most of those rows lack the covariates, or if they are too few.
     """
@@ -99,9 +99,9 @@ def calibration_covariates(
         return ()
     design = np.vstack([np.ones(len(shown)), own.truth])[:, shown]
     kept: list[int] = []
+    members = np.ones((1, shown.sum()), bool) if own.level is None else own.level[:, shown]
     for column in candidates:
         wider = np.vstack([design, columns[column, shown]])
-        if not dependent(wider[None], np.ones((1, shown.sum()), bool))[0, -1]:
+        if not any(dependent(wider[None], each[None])[0, -1] for each in members):
             design, kept = wider, [*kept, column]
-    levels = 1 if own.level is None else len(own.level)
-    return tuple(kept) if shown.sum() >= groups * levels * (4 + len(kept)) else ()
+    return tuple(kept) if shown.sum() >= groups * len(members) * (4 + len(kept)) else ()
