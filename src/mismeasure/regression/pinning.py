@@ -28,6 +28,8 @@ def pinned(structure: Structure, rows: Rows, posterior: Gaussian) -> tuple[Array
         jnp.broadcast_to(each, rows.used.shape)
         for each in (posterior.mean[j], posterior.covariance[j][j])
     )
+    readings = rows.readings[j]  # an exact value may lie on an edge, so it must not be rounded
+    mean = jnp.where(readings.seen & (readings.noise == 0), readings.best, mean)
     sd, bounds = safe_sqrt(variance), _bounds(structure, rows)
     log_weights, at = jnp.log(weights)[:, None], mean + sd * nodes[:, None]
     if bounds is not None:
@@ -52,7 +54,9 @@ def _bounds(structure: Structure, rows: Rows) -> Array | None:
     bounds = jnp.concatenate([jnp.array([-1e300]), edges, jnp.array([1e300])])[:, None]
     if part.has_limit and part.is_exact:
         readings = rows.readings[part.term]
-        return jnp.minimum(bounds, jnp.where(readings.seen, 1e300, part.ceiling(readings)))
+        ceiling = jnp.where(readings.seen, 1e300, part.ceiling(readings))
+        # Only the first of a person's rows holds their non-detect.
+        return jnp.minimum(bounds, ceiling[rows.leader] if structure.is_shared else ceiling)
     return bounds if len(edges) else None
 
 

@@ -17,7 +17,7 @@ from mismeasure.regression.exposures import DISTRIBUTIONS
 from mismeasure.regression.measurement import ERRORS
 from mismeasure.regression.measurement.base import Measurement
 from mismeasure.regression.measurement.discrete import DiscreteError, Missing
-from mismeasure.regression.measurement.exact import Exact
+from mismeasure.regression.measurement.exact import Exact, ExactLognormal
 from mismeasure.regression.measurement.matrix import Matrix
 from mismeasure.regression.measurement.misclassified import KnownByRow, Misclassified
 from mismeasure.regression.measurement.published import Published
@@ -59,8 +59,8 @@ class Measured:
         """With neither levels, covariates nor other terms' places yet."""
         kind = ERRORS[self.error or "classical"]
         has_no_error = self.sd and not self.sd.columns and self.sd.apply({}) == 0
-        if self.is_missing or (has_no_error and self.lod and self.error in (None, "classical")):
-            kind = Exact
+        if self.is_missing or (has_no_error and self.lod and kind.takes_noise):
+            kind = ExactLognormal if kind.is_curved else Exact
         return (Published if self.has_reliability else kind)(
             place,
             len(self.readings),

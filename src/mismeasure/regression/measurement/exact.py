@@ -10,6 +10,7 @@ from mismeasure.regression.assumptions.base import Assumption
 from mismeasure.regression.assumptions.readings import MissingIgnoresOutcome
 from mismeasure.regression.dataset import Readings
 from mismeasure.regression.measurement.classical import Classical
+from mismeasure.regression.measurement.multiplicative import Multiplicative
 from mismeasure.regression.parts import Check, Inspection
 
 
@@ -36,3 +37,9 @@ class Exact(Classical):
 
     def assumptions(self) -> list[Assumption]:
         return [] if self.has_limit else [MissingIgnoresOutcome(self.term)]
+
+
+class ExactLognormal(Exact, Multiplicative):
+    """The exposure model is for its log."""
+
+    name = Multiplicative.name
