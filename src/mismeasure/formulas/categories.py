@@ -1,6 +1,7 @@
 """A column of categories, as the numbers 0, 1, ... of its labels."""
 
 import ast
+import re
 from collections.abc import Hashable
 
 import numpy as np
@@ -8,9 +9,12 @@ import pandas as pd
 
 from mismeasure.errors import InputError
 from mismeasure.formulas.expressions import Expression, called
+from mismeasure.tables.codes import CODES
 from mismeasure.tables.table import Table
 
 Labels = tuple[Hashable, ...]
+_WHOLE = re.compile(r"(0|-?[1-9]\d*)\.0")
+_CODES = CODES | {-8, -7, -2, -1, 7, 8}
 
 
 def without_c(expression: Expression) -> Expression:
@@ -28,7 +32,10 @@ def cells_of(expression: Expression, table: Table, as_factor: bool = False) -> p
     inner = without_c(expression)
     if inner.column is None or table.holds_dates(inner.column):
         return pd.Series(inner.numbers(table))
-    return table.values(inner.column, as_factor or inner is not expression)
+    cells = table.values(inner.column, as_factor or inner is not expression)
+    # Whole numbers are often saved as 1.0 in a column that has empty cells, and as 1 in another.
+    is_whole = (isinstance(x, str) and _WHOLE.fullmatch(x) for x in cells.dropna().unique())
+    return cells.astype(float) if table.all_text and all(is_whole) else cells
 
 
 def labels_in(*columns: pd.Series) -> Labels:
@@ -41,6 +48,7 @@ def labels_in(*columns: pd.Series) -> Labels:
 
 
 def ordered_labels(expression: Expression, table: Table) -> Labels:
+    """Less any codes for a missing value, whose rows `numbered` then refuses."""
     cells = cells_of(expression, table)
     labels, is_ordered = labels_in(cells), getattr(cells.dtype, "ordered", False)
     if any(isinstance(each, str) for each in labels) and not is_ordered:
@@ -48,7 +56,22 @@ def ordered_labels(expression: Expression, table: Table) -> Labels:
             f"The categories of {expression} ({', '.join(map(str, labels[:6]))}) have no order. "
             "Number them from lowest to highest, or give an ordered pandas Categorical."
         )
-    return labels
+    return labels if is_ordered or not expression.column else _without_codes(labels, cells)
+
+
+def _without_codes(labels: Labels, cells: pd.Series) -> Labels:
+    """Usual codes that lie apart from a run of whole numbers, as 9 does from 1 to 5.
+
+    A rare category may lie beyond one that happens to be empty, as 9 may on a scale to 10.
+    """
+    values = np.array(labels, float)
+    runs = np.split(values, np.flatnonzero(np.diff(values) != 1) + 1)
+    main = max(runs, key=lambda run: cells.isin(run).sum())
+    others = np.setdiff1d(values, main)
+    if len(main) < 2 or not len(others) or not _CODES.issuperset(others):
+        return labels
+    is_far = np.abs(others[:, None] - main).min() > 2 or cells.isin(others).sum() >= 5
+    return tuple(x for x in labels if x in main) if is_far else labels
 
 
 def label_of(label: Hashable) -> str:
@@ -62,8 +85,9 @@ def numbered(expression: Expression, labels: Labels, table: Table) -> np.ndarray
     table.reject(
         (places < 0) & cells.notna().to_numpy(bool),
         lambda row: (
-            f"{expression} is {cells.iloc[row]}, which is none of its categories: "
-            f"{', '.join(map(label_of, labels))}."
+            f"{expression} is {label_of(cells.iloc[row])}, which is none of its categories: "
+            f"{', '.join(map(label_of, labels))}. Correct it, or empty it if it stands for a "
+            f"missing value. To fit it as a category, write C({without_c(expression)})."
         ),
     )
     return np.where(places < 0, np.nan, places)

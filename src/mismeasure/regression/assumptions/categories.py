@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import xlogy
 
-from mismeasure.posterior.parameters import Support
 from mismeasure.regression.assumptions.base import OUTCOME, Assumption, Sequential, Test, centred
 from mismeasure.regression.dataset import by_level, mean_over
 
@@ -79,27 +78,40 @@ class StatedAccuracy(Assumption):
     least_size = 0.005
 
     def test(self, seen: "Examination") -> Test | None:
-        error = seen.structure.discrete_error(self.term)
-        limits = seen.dataset.priors.limits[error.accuracy]
-        if not (fixed := limits.are(Support.FIXED)).any():
+        error, used = seen.structure.discrete_error(self.term), seen.rows.used
+        reading, truth, level, _ = categories = error.of(seen.dataset.rows)
+        if (stated := error.at_most(seen.dataset.priors, categories)) is None:  # type: ignore[attr-defined]
             return None
-        categories, used = error.of(seen.dataset.rows), seen.rows.used
+        (sensitivity, specificity), is_known = stated
         sides = jnp.stack([seen.score * (not error.of_outcome), *seen.covariates(used)])
-        strata = 1.0 * jnp.vstack([used, sides > 0, sides < 0])
-        read = by_level(categories.level, 1.0 * (categories.reading >= 0))
-        count, ones = read @ strata.T, (read * (categories.reading == 1)) @ strata.T
-        stated = jnp.where(fixed, limits.lower, 1).reshape(-1, 2)
-        expected = jnp.clip(ones / count, 1 - stated[:, 1:], stated[:, :1])
-        validated, right = error.right_in(categories, used | True)
-        count, hits, chance = (
-            jnp.append(by_stratum, by_truth[np.flatnonzero(fixed)])
-            for by_stratum, by_truth in (
-                (count, validated),
-                (ones, right),
-                (expected, stated.ravel()),
-            )
-        )
-        share, chance = hits / count, jnp.clip(chance, 1e-12, 1 - 1e-12)
-        deviance = xlogy(hits, share / chance) + xlogy(count - hits, (1 - share) / (1 - chance))
-        worst = jnp.nanargmax(deviance)
-        return Test(2 * deviance[worst], 1.0, jnp.abs(share - chance)[worst], trials=len(count) / 2)
+        validated = is_known & (truth == np.array([[1], [0]]))
+        strata = jnp.vstack([validated, used, sides > 0, sides < 0]) & (reading >= 0)
+        by_row = jnp.stack([sensitivity**0, reading == 1, 1 - specificity, sensitivity])
+        count, ones, least, most = by_level(level, by_row) @ (1.0 * strata.T)
+        expected = jnp.hstack([most[:, :1], least[:, 1:2], jnp.clip(ones, least, most)[:, 2:]])
+        share, chance = ones / count, jnp.clip(expected / count, 1e-12, 1 - 1e-12)
+        deviance = xlogy(ones, share / chance) + xlogy(count - ones, (1 - share) / (1 - chance))
+        # Where few read 1, a small gap is enough to leave no room for any true ones.
+        rarity = jnp.clip(20 * jnp.minimum(chance, 1 - chance), max=1).at[:, :2].set(1)
+        sizes, worst = jnp.abs(share - chance) / rarity, jnp.nanargmax(deviance)
+        return Test(2 * deviance.ravel()[worst], 1.0, sizes.ravel()[worst], trials=count.size / 2)
+
+
+class BetterThanChance(Assumption):
+    """Pearson's test at each level, on one side. The size is how far Youden's index is below 0."""
+
+    claim = "the readings of {term} are right more often than chance would have them"
+    remedy = (
+        "Their sensitivity and specificity sum to less than 1, so correcting them reverses an "
+        "effect. Check that they and the reference are coded the same way round."
+    )
+    least_size = 0.0
+
+    def test(self, seen: "Examination") -> Test:
+        categories = seen.structure.discrete_error(self.term).of(seen.dataset.rows)
+        tally = categories.tally(2, seen.rows.used | True)
+        truths, readings = tally.sum(axis=2), tally.sum(axis=1)
+        excess = jnp.maximum(tally[:, 0, 1] * tally[:, 1, 0] - tally[:, 0, 0] * tally[:, 1, 1], 0)
+        statistics = truths.sum(1) * excess**2 / (truths.prod(1) * readings.prod(1))
+        worst = jnp.nanargmax(statistics)
+        return Test(statistics[worst], 1.0, (excess / truths.prod(1))[worst], trials=len(tally))

@@ -222,6 +222,22 @@ class StatedSize(Assumption):
         return variance_ratio(errors.variance / stated, errors.fit.residual_df, size)
 
 
+class StatedReliability(Assumption):
+    claim = "the readings of {term} have the reliability that was stated"
+    remedy = "Leave it out, so that the data give it."
+    least_size = 0.05
+
+    def test(self, seen: "Examination") -> Test | None:
+        part, errors = seen.structure.measurements[self.term], seen.errors(self.term)
+        if not seen.dataset.priors.limits[part.stated_by].are(Support.FIXED).all():
+            return None
+        stated = part.stated_sds(seen.dataset)[0] ** 2
+        size = jnp.abs(errors.variance - stated) * errors.share
+        # The readings' variance, of which `stated` is a share, is estimated too.
+        df = 1 / (1 / errors.fit.residual_df + 1 / errors.replicates.is_read.sum())
+        return variance_ratio(errors.variance / stated, df, size)
+
+
 class OwnSize(Assumption):
     """Misfit in the outcome's model is taken up by the error SD, and from there by the slope."""
 

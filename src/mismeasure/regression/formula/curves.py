@@ -28,8 +28,8 @@ def tabulate(functions: Functions, latent: np.ndarray, names: Sequence[str]) -> 
         raise InputError(
             f"{name} must be finite, and continuous but for {MOST_STEPS} steps "
             f"at most, for every true value that the error allows, {grid[0]:.3g} to "
-            f"{grid[-1]:.3g}. Transform the readings instead, as in me(log(w)), or use "
-            "error='multiplicative'."
+            f"{grid[-1]:.3g}. Transform the readings instead, as in me(log(w)) or mi(log(z)), "
+            "or use error='multiplicative'."
         )
     table = table - steps @ (grid >= edges[:, None])
     smooth = _as_spline(grid, table) or Curves(

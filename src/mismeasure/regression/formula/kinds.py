@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from mismeasure.errors import InputError
-from mismeasure.formulas.categories import cells_of, labels_in, ordered_labels, without_c
+from mismeasure.formulas.categories import Labels, cells_of, labels_in, ordered_labels, without_c
 from mismeasure.formulas.encoding import declared_categorical
 from mismeasure.posterior.settings import one_of
 from mismeasure.regression.formula.parser import Formula
@@ -47,7 +47,7 @@ def _missing(term: Measured, table: Table, is_declared: bool) -> Term:
 
 
 def _with_labels(term: Discrete, table: Table) -> Discrete:
-    """Numbers are categories only if they run on with no gap: 0, 1 and 9 hold a code."""
+    """Numbers are categories only if they are evenly spaced: 0, 1 and 9 hold a code."""
     if term.labels or not term.reference:
         return term
     is_declared = without_c(term.reading) is not term.reading
@@ -60,13 +60,19 @@ def _with_labels(term: Discrete, table: Table) -> Discrete:
             table.values(str(each), true=CODES) if is_plain else cells_of(each, table, is_declared)
         )
     labels = labels_in(*columns)
-    is_text = any(isinstance(each, str) for each in labels)
-    is_run = is_text or is_declared or np.all(np.diff(np.array(labels, float)) == 1)
-    if not is_run or min(each.nunique() for each in columns) < 3:
+    if not (is_declared or any(isinstance(each, str) for each in labels)):
+        labels = _longest_run(labels)
+    if min(len(labels), *(each.nunique() for each in columns)) < 3:
         return term
     if term.sensitivity or term.specificity:
         raise InputError(f"{term.name!r} has {len(labels)} categories, so it has no sensitivity.")
     return dataclasses.replace(term, labels=labels, is_factor=True)
+
+
+def _longest_run(labels: Labels) -> Labels:
+    gaps = np.diff(np.array(labels, float))
+    runs = np.split(np.arange(len(labels)), np.flatnonzero(gaps > gaps.min(initial=np.inf)) + 1)
+    return tuple(labels[k] for k in max(runs, key=len))
 
 
 def family_of(formula: Formula, table: Table, family: str | None, effects: str) -> Outcome:

@@ -78,7 +78,10 @@ def place_priors(layout: Layout, given: GivenPriors, densities: bool) -> Priors:
     def rank(key: str) -> int:
         return 0 if key in _GROUPS else 1 if key in shared_keys else 2
 
+    beliefs = {f"reliability[{term.name}]" for term in layout.formula.measured if not densities}
     for key in sorted(given, key=rank):  # so that specific keys win
+        if key in beliefs and key not in only_fixed(given):
+            continue
         if key not in keys:
             raise unknown_key(key, list(keys), names)
         for slot, index, quantity in keys[key] if densities or key in only_fixed(given) else ():
@@ -146,11 +149,13 @@ def stated_errors(
         )
         stated.append(stated_sds(priors, slot) if is_stated else None)
         if estimator.models_error and not (is_stated or term.readings[1:] or part.has_reference):
+            keys = " or ".join(dict.fromkeys([names[0], key_for(names[0], "square")]))
             raise InputError(
                 f"Nothing identifies the size of the error in {term.name!r}. Give replicates, "
-                f"reference=, sd=, reliability=, or {belief} for {names[0]} or "
-                f"{key_for(names[0], 'square')}."
+                f"reference=, sd=, {'reliability=, ' * term.is_covariate}or {belief} for {keys}."
             )
+        if term.has_reliability and (priors.limits[slot].lower[0] >= 1 or given.get(names[0]) == 0):
+            raise InputError(f"{names[0]} is var(x) / var(w), above 0 and below 1.")
     for error, _ in structure.discrete:
         if estimator.models_error and isinstance(error, Misclassified):
             _check_accuracy(layout, priors, error, belief)

@@ -103,9 +103,8 @@ def read_category(term: Discrete, expression: Expression | None, table: Table) -
         return table.xp.full(len(table), np.nan)
     if term.labels:
         return numbered(expression, term.labels, table)
-    return expression.flags(
-        table, f"a misclassified {'outcome' if term.of_outcome else 'covariate'}"
-    )
+    role = f"a misclassified {'outcome' if term.of_outcome else 'covariate'}"
+    return expression.flags(table, role if term.reference else f"{role} with no reference=")
 
 
 def read_discrete(term: Discrete, table: Table) -> Categories:

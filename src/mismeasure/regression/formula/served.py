@@ -44,6 +44,9 @@ def _refuse_term(formula: "Formula", term: Measured) -> None:
             "A mismeasured outcome takes no Berkson error and no reference that has error. For a "
             "detection limit, write Censored(y, left=...)."
         )
+    for reading in term.readings if term.of_outcome else ():
+        if reading.column in formula.covariates:
+            raise InputError(f"{reading} is a reading of the outcome, so it cannot be a covariate.")
     if term.noisy_reference and not part.is_modelled:
         raise InputError("Berkson error takes no reference that has error.")
     measured = next((each for each in formula.measured if each.name == term.measures), None)

@@ -95,12 +95,19 @@ def error_is_possible(part: Measurement, seen: Inspection) -> Check:
     gammainc = (scipy if xp is np else jax.scipy).special.gammainc
     chance = gammainc(df[:, None] / 2, squares[:, None] / part.stated_sds(seen.batch) ** 2 / 2)
     most = xp.sqrt(squares / df * mean_over(noisy, seen.batch.replicates[term].unit))
-    return Check(
-        (df > 0) & (chance @ WEIGHTS < IMPLAUSIBLE),
-        lambda i: (
+
+    def message(i: int) -> str:
+        if part.stated_by != part.sd:
+            return (
+                f"The reliability stated for {seen.labels.terms[term]!r} is less than its readings "
+                "allow: the covariates alone explain more of their variance. Check that it is "
+                "var(x) / var(w), and is not given the covariates."
+            )
+        return (
             f"The error stated for {seen.labels.terms[term]!r} is more than its readings allow: "
             f"their spread given the covariates leaves room for an error SD of about {most[i]:.3g} "
             "at most. Check that sd= or the prior is an SD in the readings' units, and not a "
             "variance; or if true values scatter about the readings, use error='berkson'."
-        ),
-    )
+        )
+
+    return Check((df > 0) & (chance @ WEIGHTS < IMPLAUSIBLE), message)

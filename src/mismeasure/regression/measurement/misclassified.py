@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from mismeasure.laws import Numbers
-from mismeasure.posterior.parameters import UNIT, Parameters, Slot, Start, Starts, Values
+from mismeasure.posterior.parameters import UNIT, Parameters, Slot, Start, Starts, Support, Values
+from mismeasure.posterior.priors import Priors
 from mismeasure.regression.assumptions import categories as assumed
 from mismeasure.regression.assumptions.base import Assumption
 from mismeasure.regression.dataset import Categories, Rows, by_row
@@ -36,8 +37,15 @@ class KnownByRow(DiscreteError):
         chance = share * (1 - jnp.where(reading == 1, sensitivity, specificity))
         return jnp.where(jax.random.uniform(key, reading.shape) < chance, 1 - reading, reading)
 
+    def at_most(self, priors: Priors, categories: Categories) -> tuple[Array, Array] | None:
+        """(2, row): the most that each of the pair may be, and whether it is known to be that.
+
+        None if nothing is stated that readings could refute.
+        """
+        return categories.known, jnp.ones_like(categories.known, bool)
+
     def assumptions(self) -> list[Assumption]:
-        return []
+        return [assumed.StatedAccuracy(self.term)]
 
 
 class Misclassified(KnownByRow):
@@ -90,5 +98,16 @@ class Misclassified(KnownByRow):
             if not seen.batch.priors.is_stated(self.accuracy, index):
                 yield Check(counts[:, index] == 0, functools.partial(message, index))
 
+    def at_most(self, priors: Priors, categories: Categories) -> tuple[Array, Array] | None:
+        limits, ones = priors.limits[self.accuracy], jnp.ones_like(categories.reading)
+        if not any(priors.is_stated(self.accuracy, k) for k in range(len(limits.kinds))):
+            return None
+        most, is_fixed = (
+            ones * jnp.stack(self.pair({self.accuracy: each}, categories)).reshape(2, -1)
+            for each in (limits.upper, 1.0 * limits.are(Support.FIXED))
+        )
+        return most, is_fixed > 0
+
     def assumptions(self) -> list[Assumption]:
-        return [assumed.StatedAccuracy(self.term), *DiscreteError.assumptions(self)]
+        own = [assumed.BetterThanChance(self.term)] * self.has_reference
+        return [*own, assumed.StatedAccuracy(self.term), *DiscreteError.assumptions(self)]

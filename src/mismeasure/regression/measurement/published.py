@@ -11,6 +11,8 @@ from jax import Array
 
 from mismeasure.laws import Numbers
 from mismeasure.posterior.parameters import UNIT, Parameters, Slot, Start, Starts, Values
+from mismeasure.regression.assumptions.base import Assumption
+from mismeasure.regression.assumptions.readings import OwnSize, StatedReliability, StatedSize
 from mismeasure.regression.dataset import Dataset, mean_over
 from mismeasure.regression.measurement.base import Evidence, Proxy
 from mismeasure.regression.measurement.classical import Classical
@@ -41,6 +43,11 @@ class Published(Classical):
         declared[self.sd] = declared[self.sd]._replace(is_derived=True, takes_prior=False)
         own = Parameters([f"reliability[{labels.terms[self.term]}]"], UNIT)
         return {self.stated_by: own} | declared
+
+    def assumptions(self) -> list[Assumption]:
+        kept = super().assumptions()
+        own = [each for each in kept if not isinstance(each, StatedSize | OwnSize)]
+        return own + [StatedReliability(self.term)] * (len(own) < len(kept))
 
     def stated_sds(self, dataset: Dataset) -> Numbers:
         """`Dataset.stated` holds quantiles of r."""
