@@ -15,6 +15,7 @@ import pytest
 from test_studies import STUDY, contents, simulate
 
 import mismeasure as mm
+from mismeasure.regression.analysis import RegressionAnalysis
 
 STORED = Path(__file__).parents[1] / "stored"
 OLS = STUDY.analyses["ols"]
@@ -69,6 +70,20 @@ def test_a_stored_folder_opens_whole_and_extends(version, tmp_path):
 def test_a_flipped_sign_is_another_simulator(version, tmp_path):
     other = edited(written(version == 1), flipped)
     assert_refused(other, 16, stored(version, tmp_path), "in its simulator")
+
+
+@pytest.mark.parametrize("change", ["summary", "widened"])
+def test_a_folder_that_this_release_would_fit_otherwise_only_opens(change, tmp_path, monkeypatch):
+    fit_replicates = RegressionAnalysis.fit_replicates
+
+    def otherwise(*arguments):
+        found = fit_replicates(*arguments)
+        getattr(found, change)[-1] += "shifts" if change == "widened" else 0.1
+        return found
+
+    monkeypatch.setattr(RegressionAnalysis, "fit_replicates", otherwise)
+    assert_refused(STUDY, 12, stored(2, tmp_path), "in how 'ols' is fitted")
+    assert STUDY.run(8, out=tmp_path).estimates["replicate"].max() == 7
 
 
 def as_version_1(folder):

@@ -187,6 +187,17 @@ def test_an_estimator_with_randomness_of_its_own_resumes(tmp_path):
     assert study.run(8, out=tmp_path).estimates[:4].equals(kept)
 
 
+def test_an_analysis_takes_a_sampling_design_and_a_level():
+    def clustered(rng):
+        school = np.repeat(np.arange(30), 4)
+        z, shared = rng.normal(size=(2, 30))[:, school]
+        return {"y": 0.5 * z + shared + 0.3 * rng.normal(size=120), "z": z, "school": school}
+
+    study = study_of(clustered, ols=NAIVE | {"cluster": "school", "level": 0.5})
+    coverage = study.run(200).performance.set_index("measure").loc["coverage"]
+    assert coverage["value"] == pytest.approx(0.5, abs=3.5 * coverage["mcse"])  # unclustered: 0.27
+
+
 def density(params, data):
     return -jnp.sum((data["y"] - params["z"] * data["z"]) ** 2) / 2
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.metadata
 import math
 import numbers
 import pkgutil
@@ -55,6 +56,13 @@ class Editions(NamedTuple):
 
     simulator: str | None = None
     estimators: Mapping[str, str] = {}  # by analysis
+    release: str | None = None  # of this package
+
+
+@functools.cache
+def _release() -> str:
+    installed = importlib.metadata.distributions(name="mismeasure")
+    return next((each.version for each in installed), "not installed")
 
 
 def analysis_of(arguments: Arguments) -> Analysis:
@@ -153,6 +161,7 @@ class Design:
             Editions(
                 simulation.edition(),
                 {n: e for n, given in analyses.items() if (e := analysis_of(given).edition())},
+                _release(),
             )
             for simulation, analyses in zip(self.simulations, self.analyses, strict=True)
         ]

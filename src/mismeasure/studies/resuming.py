@@ -16,7 +16,7 @@ from mismeasure.studies.digests import ROUNDING, differing
 from mismeasure.studies.simulation import Stack
 from mismeasure.studies.storage import UNREADABLE, Folder, as_frame, damaged
 
-# How many of a scenario's replicates from version 1 are fitted again, by a sampler and otherwise.
+# How many of a scenario's replicates from another release are fitted again: by a sampler, and not.
 RESAMPLED, REFITTED = 128, 1024
 
 
@@ -80,7 +80,15 @@ def check_extensible(folder: Folder, held: int) -> None:
                     f"{folder.path} opens with replicates={held}, but cannot be extended with the "
                     f"analysis {name!r}. Nothing was changed. {departure}"
                 )
-    early = [each for each in _from_version_1(folder) if each[0].start < REFITTED]
+    early = [
+        (chunk, path)
+        for chunk, path in folder.finished()
+        if chunk.start < REFITTED
+        and (
+            folder.is_from_version_1(chunk, path)
+            or folder.origin(chunk, path)[1].release != folder.editions[chunk.scenario].release
+        )
+    ]
     in_parallel(lambda stored: _refit(folder, *stored), early)
 
 
@@ -89,13 +97,13 @@ def _from_version_1(folder: Folder) -> list[tuple[Chunk, Path]]:
 
 
 def _refit(folder: Folder, chunk: Chunk, path: Path) -> None:
-    """With no digest, only a chunk's estimates can show what data it had."""
+    """Only a chunk's estimates show how another release fitted it, or with no digest, to what."""
     design = folder.design
     table = as_frame(folder.load(chunk, path, design.columns))
     for name, kept in table.groupby("analysis"):
         sampled = kept["rhat"].notna().any()
         part = chunk._replace(stop=min(chunk.stop, RESAMPLED if sampled else REFITTED))
-        if not part.replicates:
+        if not part.replicates or name in folder.editions[chunk.scenario].estimators:
             continue
         fresh = as_frame(design.fit(part.scenario, name, design.data(part)))
         both = fresh.reindex(columns=kept.columns).merge(
@@ -108,7 +116,10 @@ def _refit(folder: Folder, chunk: Chunk, path: Path) -> None:
         moved = np.any([(both[c] - both[f"{c}_kept"]).abs() > allowed for c in compared], axis=0)
         new, old = both["status"], both["status_kept"]
         unlike = moved & (new == "ok") & (old == "ok")
-        unlike |= new.str.startswith("bad input") != old.str.startswith("bad input")
+        for refusal in ("bad input", "misfit"):
+            unlike |= new.str.startswith(refusal) != old.str.startswith(refusal)
+        if "widened" in kept:
+            unlike |= both["widened"] != both["widened_kept"]
         if unlike.any():
             raise folder.another_study(
                 f"it differs in its simulator, or in how {name!r} is fitted, since replicate "
