@@ -58,7 +58,8 @@ def slow(*case):
         slow("y ~ me(w, sd=0.5, error='berkson') + C(site)", {"priors": {"sigma": 1.1}}),
         slow("y ~ me(exp(w), exp(w2), error='multiplicative', name='e')", {}),
         slow("y ~ me(clipped, sd=0.5, lod=-0.7) + I(me(clipped, sd=0.5, lod=-0.7)**2)", {}),
-        slow("y ~ me(s1, s2, distribution='mixture') + me(w, w2, by=site)", {}),
+        slow("y ~ me(s1, s2, distribution='mixture')", {}),
+        slow("y ~ me(w, w2, by=site) + me(z, sd=0.3)", {}),
         slow("case ~ mc(said, reference=smokes, by=case) + z", {}),
         slow("count ~ me(w, w2) + offset(log(years))", {"family": "poisson"}),
         slow("Surv(time, died, entry=entry) ~ me(w, w2)", {"effects": "hazard"}),
@@ -70,6 +71,7 @@ def slow(*case):
         slow("me(w, w2) ~ mc(guess, reference=place)", {}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*serve only to validate")
 def test_a_large_simulated_data_set_gives_back_every_parameter(formula, arguments):
     fit = mm.fit(formula, DATA, method="ml", as_written=True, **arguments)
     study = fit.as_study()
