@@ -46,6 +46,18 @@ def test_exit_statuses(path, capsys):
     assert "FLAGGED" in printed.out
 
 
+@pytest.mark.parametrize("role", ["id", "counts", "weights", "cluster", "strata"])
+def test_each_columns_flag_reaches_the_fit(role, path, capsys):
+    assert main(["fit", "y ~ z", path, f"--{role}", f"no_{role}"]) == 2
+    assert f"no column 'no_{role}'" in capsys.readouterr().err
+
+
+def test_the_level_reaches_the_fit(path, capsys):
+    assert main(["fit", VALIDATED, path, "--level", "0.5", "--format", "json"]) == 0
+    slope = json.loads(capsys.readouterr().out)["summary"][1]
+    assert slope["upper"] - slope["lower"] == pytest.approx(1.349 * slope["sd"], rel=0.15)
+
+
 def test_options_reach_the_method(path, capsys):
     options = ["--option", "zeta=1,2", "--option", "extrapolant=linear"]
     assert main(["fit", VALIDATED, path, "--method", "simex", *options, "--format", "json"]) == 0

@@ -29,7 +29,11 @@ def fits_in(cells, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/guide.md", "docs/own-models.md", "docs/studies.md", "docs/trajectories.md"],
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("guide", "own-models", "studies", "trajectories")),
+        pytest.param("docs/planning.md", marks=pytest.mark.slow),  # a notebook does much the same
+    ],
 )
 def test_examples(page, tmp_path, monkeypatch):
     results = fits_in(
