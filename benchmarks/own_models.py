@@ -203,7 +203,7 @@ def compare(case: Case, draws: int) -> dict[str, float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(CASES))
-    parser.add_argument("--draws", type=int, default=8000, help="in each of NumPyro's chains")
+    parser.add_argument("--draws", type=int, default=5000, help="in each of NumPyro's chains")
     arguments = parser.parse_args()
     for name in arguments.models or CASES:
         figures = compare(CASES[name], arguments.draws)

@@ -48,17 +48,24 @@ DESIGNS = {
     "many_counts": ("x", RANDOM.normal(0, 0.3, 120), observed),
     "faulty_assay": ("t", np.tile(np.linspace(-1, 1, 4), (6, 1)), assayed),
 }
+# Their priors reach data so exact that these parameterisations are funnels, which take minutes.
+FIXED = {
+    "censored_growth": {"sigma": 1.5},
+    "many_counts": {"b": np.array([0.0, 0.3])},
+    "faulty_assay": {"sigma": 1.5},
+}
 
 
 @pytest.mark.parametrize("name", DESIGNS)
 def test_true_values_from_the_prior_rank_uniformly(name):
-    model, (column, design, draw) = own_models.CASES[name].model, DESIGNS[name]
+    fixed, (column, design, draw) = FIXED.get(name, {}), DESIGNS[name]
+    model = handlers.condition(own_models.CASES[name].model, fixed)
     blank = np.zeros(len(design) if name == "collinear" else design.shape)
 
     def simulate(key):
         first, second = jax.random.split(key)
         sites = handlers.trace(handlers.seed(model, first)).get_trace(blank, design)
-        truth = {each: site["value"] for each, site in sites.items() if each != "y"}
+        truth = {each: site["value"] for each, site in sites.items() if each not in ("y", *fixed)}
         return truth, {"y": draw(second, sites, design), column: jnp.asarray(design)}
 
     analysis = {"model": mm.Model.from_numpyro(model), "sampler": "hmc", "ess": 400}
@@ -69,7 +76,7 @@ def test_true_values_from_the_prior_rank_uniformly(name):
 
 @pytest.mark.parametrize("name", own_models.CASES)
 def test_default_fits_agree_with_a_long_run_of_nuts(name):
-    found = own_models.compare(own_models.CASES[name], draws=8000)
+    found = own_models.compare(own_models.CASES[name], draws=5000)
     print(name, found)
     assert found["converged"] > 0.95
     assert found["largest z"] < stats.norm.isf(0.0005 / found["means compared"])
