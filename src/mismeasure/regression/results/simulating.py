@@ -85,7 +85,7 @@ def _point(encoded: Encoded, draws: Draws) -> Values:
 def _refuse_unserved(encoded: Encoded) -> None:
     formula, structure = encoded.layout.formula, encoded.structure
     roles = [f"{role}=" for role, column in formula.roles._asdict().items() if column]
-    words = [term.categories for term in formula.discrete if term.is_factor]
+    words = [[x for x in term.categories if isinstance(x, str)] for term in formula.discrete]
     differential = [each for each in structure.errors if each.on_outcome]
     refusals = {
         "random effects": formula.effects,
@@ -96,8 +96,7 @@ def _refuse_unserved(encoded: Encoded) -> None:
             structure.outcome.is_partial
         ),
         "mc() or mi() categories that are out of alphabetical order": any(
-            list(each) != sorted(each)
-            for each in words  # type: ignore[type-var]
+            each != sorted(each) for each in words
         ),
         "an error that depends on an outcome which is not binary, or is mismeasured": (
             differential and (not structure.outcome.is_binary or formula.outcome_term)
