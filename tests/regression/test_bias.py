@@ -92,3 +92,12 @@ def test_a_posterior_interval_tips_near_the_classical_one_at_any_level():
     assert estimate - z * sd == pytest.approx(0.12, abs=0.15 * sd)
     assert found.tipping["lower"].item() == pytest.approx(0.12, abs=0.01 * sd)
     assert "The 90% interval includes 0.12" in repr(found)
+
+
+def test_a_reliability_runs_from_none_of_the_error_to_the_classical_correction():
+    rng = np.random.default_rng(0)
+    w, counts = rng.normal(size=200), rng.integers(1, 5, 200)
+    frame = {"w": w, "y": 0.3 * w + rng.normal(size=200), "n": counts}
+    vary, naive = {"reliability[w]": [1, 0.7]}, np.polyfit(w, frame["y"], 1, w=counts**0.5)[0]
+    found = mm.bias_analysis("y ~ me(w)", frame, vary=vary, counts="n", method="ml")
+    np.testing.assert_allclose(found.table["estimate"], [naive, naive / 0.7], rtol=1e-4)

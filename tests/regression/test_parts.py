@@ -101,7 +101,7 @@ def test_draws_of_true_values_match_the_likelihood(term):
     structure, rows = model.structure, data.rows
 
     def complete_score(key):
-        latents, category = draw_truth(structure, values, rows, key, outcome=True)
+        latents, category, _ = draw_truth(structure, values, rows, key, outcome=True)
         design = structure.design(structure.given(rows, category), latents)
         residual = rows.response.lower - values["coefficients", -1] @ design
         return design @ residual / values["sigma", -1] ** 2

@@ -143,7 +143,7 @@ def bias_analysis(
         data: As for `fit`.
         vary: Values for one or two keys that `priors` can fix, such as
             `{"sensitivity[w]": [1, 0.9, 0.8]}`. Every pair of values is fitted.
-        parameter: By default, the coefficient of the first mismeasured term.
+        parameter: By default, the only coefficient, or that of the first mismeasured term.
         null: On the parameter's own scale, so 0 is a ratio of 1.
         arguments: `fit`'s. `ess` is 4,000 by default, and every fit has the same seed.
     """
@@ -210,9 +210,9 @@ class _Refits:
         summary = own.summary()
         if not self.example:
             self.example, self.shared_notes = own, own.notes
-            self.parameter = self.parameter or next(
-                iter(own._encoded.layout.formula.latent_names), None
-            )
+            names, coefficients = own._encoded.layout.formula.latent_names, own._effects.table.index
+            usual = [*coefficients] if len(coefficients) == 1 else names
+            self.parameter = self.parameter or next(iter(usual), None)
             if self.parameter not in summary.index:
                 raise InputError(f"Give parameter= one of: {', '.join(summary.index)}.")
         self.shared_notes = [note for note in self.shared_notes if note in own.notes]
@@ -244,6 +244,8 @@ def _inside(key: str, value: float, grid: Sequence[float]) -> float:
     """No error at all is the natural start of a range, and is fitted as its limit."""
     if value == 0 and str(key).startswith(("error_sd[", "error_var[")):
         return 1e-6 * max(grid)
+    if value == 1 and str(key).startswith("reliability["):
+        return 1 - 1e-9
     return value
 
 

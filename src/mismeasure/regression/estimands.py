@@ -39,10 +39,8 @@ class Estimands(NamedTuple):
                 values = self._evaluate(names, found.posterior.draws[i][shown])
                 summary[i] = diagnostics.summarise(values, self.level)
                 continue
-            draws = Draws.around(take(found.point, i), scales, found.priors).flat()
-            values = self._evaluate(names, draws.T[shown])
-            ends = np.quantile(values, [(1 - self.level) / 2, (1 + self.level) / 2], axis=1)
-            summary[i] = np.stack([values[:, 0], values.std(axis=1, ddof=1), *ends], axis=1)
+            draws = Draws.around(take(found.point, i), scales, found.priors, self.level)
+            summary[i] = draws.summarise(self._evaluate(names, draws.flat().T[shown]).T)
         return summary
 
     def _evaluate(self, names: Sequence[str], draws: np.ndarray) -> np.ndarray:

@@ -25,10 +25,15 @@ class NewRows(NamedTuple):
     complete: np.ndarray  # the rows that `rows` holds; the others have a missing value
     structure: Structure
     rows: Rows
+    groups: pd.Series | None = None  # each complete row's label, if it was asked for and given
 
 
 def read_new_rows(
-    encoded: Encoded, data: object, given: str | None, as_recorded: bool = False
+    encoded: Encoded,
+    data: object,
+    given: str | None,
+    as_recorded: bool = False,
+    grouping: str | None = None,
 ) -> NewRows:
     """`given` is "readings" or "truth"; left out, it is whichever the data's columns allow.
 
@@ -45,6 +50,7 @@ def read_new_rows(
         optional=[
             *columns_of(e for t in formula.terms for e in t.expressions),
             *formula.latent_names,
+            *filter(None, [grouping]),
         ],
         learnt=encoded.table.learnt,
     )
@@ -109,11 +115,14 @@ def read_new_rows(
     exact = Rows(
         used, None, response, offset, effects=layout.effects(frame) if layout.effects else None
     )
+    groups = None
+    if grouping and grouping not in table.absent:
+        groups = table.values(grouping, as_factor=True)[complete]
     if known or not terms:
         count = len(structure.latent)
         columns = layout.columns(frame, [each.astype(int) for each in known[count:]])
         design = structure.design(exact._replace(columns=columns, curves=layout.curves), known)
-        return NewRows(labels, complete, structure.exact(), exact._replace(columns=design))
+        return NewRows(labels, complete, structure.exact(), exact._replace(columns=design), groups)
     columns = layout.columns(frame)
     rows = exact._replace(
         columns=columns,
@@ -122,7 +131,7 @@ def read_new_rows(
         curves=layout.curves,
         changes=layout.changes(frame, columns),
     )
-    return NewRows(labels, complete, dataclasses.replace(structure, is_shared=False), rows)
+    return NewRows(labels, complete, dataclasses.replace(structure, is_shared=False), rows, groups)
 
 
 def _true_values(term: Term, table: Table) -> np.ndarray:

@@ -74,6 +74,7 @@ class Outcome(Part, Protocol):
 
     def predict(self, values: Values, expect: Expectation) -> Array:
         """The mean response, or the median of a time."""
+        return self.times().quantile(values, expect(lambda eta: eta), jnp.asarray(0.5))
 
     def configured(self, left: LeftSide, effects: str) -> Self:
         """The family as this left-hand side and `effects` need it."""

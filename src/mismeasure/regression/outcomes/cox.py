@@ -24,7 +24,7 @@ from mismeasure.regression.assumptions.proportions import ProportionalHazards
 from mismeasure.regression.baseline import CHANGES, KNOTS, LEVELS, Spline, SplineTimes
 from mismeasure.regression.dataset import Rows
 from mismeasure.regression.least_squares import Guess
-from mismeasure.regression.outcomes.base import Expectation, Likelihood, Outcome, Times
+from mismeasure.regression.outcomes.base import Likelihood, Outcome, Times
 from mismeasure.regression.outcomes.weibull import Exponential
 from mismeasure.regression.parts import Check, Inspection, Labels
 from mismeasure.regression.quadrature import Rule
@@ -211,12 +211,6 @@ class Cox(Outcome):
         chance = jax.random.uniform(key, eta.shape) * jnp.expm1(risk * (lower - upper))
         drawn = spline.inverse(stratum, lower - jnp.log1p(chance) / risk)
         return jnp.where(response.is_exact, response.lower, drawn)
-
-    def predict(self, values: Values, expect: Expectation) -> Array:
-        """Within the strata that `times` binds; with several, ask `quantile` for them."""
-        if self.strata != 1:
-            raise InputError("For this fit's median times, use quantile().")
-        return self.times().quantile(values, expect(lambda eta: eta), jnp.asarray(0.5))
 
     def times(self, stratum: Numbers = None) -> Times:
         return SplineTimes(stratum)

@@ -26,7 +26,7 @@ from mismeasure.regression.assumptions.base import Assumption
 from mismeasure.regression.assumptions.outcome import Curves
 from mismeasure.regression.dataset import mean_over
 from mismeasure.regression.least_squares import PRIOR_WIDTH, Guess, is_constant
-from mismeasure.regression.outcomes.base import Expectation, Outcome, Times
+from mismeasure.regression.outcomes.base import Outcome, Times
 from mismeasure.regression.parts import Labels
 from mismeasure.tables.table import Table
 
@@ -98,9 +98,6 @@ class LocationScale(Outcome, Times):
         ends = ((end - location) / sigma for end in response[:2])
         drawn = location + sigma * laws.draw_between(self.law, key, *ends)
         return jnp.where(response.is_exact, response.lower, drawn)
-
-    def predict(self, values: Values, expect: Expectation) -> Array:
-        return self.quantile(values, expect(lambda eta: eta), jnp.asarray(0.5))
 
     def ratio(self, left: LeftSide) -> str | None:
         if not self.is_positive:

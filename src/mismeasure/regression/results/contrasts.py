@@ -1,7 +1,8 @@
 """Standardisation: the mean outcome over the fitted rows, were some variables set to given values.
 
 A true value that is not set stays the row's own, so its distribution is the one given the row's
-readings and its covariates as they were recorded.
+readings and its covariates as they were recorded. Random effects are averaged over. Rows count
+by their counts, weights and trials, and a person whose follow-up is split counts as at its start.
 """
 
 import dataclasses
@@ -16,20 +17,24 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from mismeasure.engine.base import Status
-from mismeasure.engine.batching import keys_for
 from mismeasure.errors import InputError
 from mismeasure.posterior.parameters import Values
 from mismeasure.posterior.tables import some_numbers
 from mismeasure.regression import latent, likelihood
 from mismeasure.regression.dataset import Rows
 from mismeasure.regression.estimators.base import Estimator
-from mismeasure.regression.estimators.maximum_likelihood import MaximumLikelihood
 from mismeasure.regression.formula.encoded import Encoded
 from mismeasure.regression.formula.new_rows import read_new_rows
-from mismeasure.regression.formula.padding import at_rows
 from mismeasure.regression.likelihood import Component
-from mismeasure.regression.results.draws import NORMAL_DRAWS, ROWS_AT_ONCE, Draws
+from mismeasure.regression.results.draws import (
+    NORMAL_DRAWS,
+    ROWS_AT_ONCE,
+    Draws,
+    some_rows,
+    with_true_values,
+)
+from mismeasure.regression.results.groups import spells_of
+from mismeasure.regression.results.steps import StepBaseline
 from mismeasure.regression.structure import Coefficient, Structure
 from mismeasure.tables.cells import YES_NO
 
@@ -51,6 +56,7 @@ class Contrasts:
     _encoded: Encoded
     _draws: Draws
     _estimator: Estimator
+    _baseline: StepBaseline
 
     def contrast(
         self, group: Setting, against: Setting, horizon: float | None = None
@@ -68,11 +74,13 @@ class Contrasts:
         limit, frame = self._horizon(horizon), self._as_fitted()
         populations = [_population(self._encoded, frame, each) for each in (group, against)]
         draws, exact = self._draws.thinned(NORMAL_DRAWS), self._encoded.structure.exact()
-        if not self._estimator.models_truth and any(
-            each.structure != exact for each in populations
-        ):
-            draws = self._with_true_values(draws)
-        first, second = (_average(draws, each, limit) for each in populations)
+        levels = None
+        if exact.outcome.is_partial:
+            draws, levels = self._baseline.draws, self._log_cumulatives(populations, limit)
+        elif not self._estimator.models_truth and any(x.structure != exact for x in populations):
+            draws = with_true_values(draws, self._encoded, self._estimator)
+        weights = _weights(self._encoded)
+        first, second = (_average(draws, each, weights, limit, levels) for each in populations)
         with np.errstate(all="ignore"):
             ratio = first / second
             table = draws.summarise(np.column_stack([first, second, first - second, ratio]))
@@ -114,17 +122,27 @@ class Contrasts:
                     frame[term.name] = term.value(reading[used].astype(int))
         return frame
 
-    def _with_true_values(self, draws: Draws) -> Draws:
-        """SIMEX has no model of the true values, so it borrows that of maximum likelihood."""
-        structure, [batch] = self._encoded.structure, self._encoded.batches
-        estimator = MaximumLikelihood(self._estimator.run)
-        point = estimator.estimate(structure, batch.datasets, keys_for(0, [0])).point
-        if point is None or point.status[0] != Status.OK:
-            raise InputError("Set every me() and mc() term in both settings, or use bayes.")
-        size = sum(len(draws.priors.limits[slot].free) for slot in structure.outcome_slots)
-        vectors = np.tile(point.estimate[0], (len(draws.flat()), 1))
-        vectors[:, :size] = draws.flat()[:, :size]
-        return dataclasses.replace(draws, vectors=vectors[None, 1:], estimate=vectors[0])
+    def _log_cumulatives(self, populations: list[Population], horizon: float | None) -> np.ndarray:
+        """(draw, stratum): the step baseline by the horizon, in the strata that rows are in."""
+        baseline, names = self._baseline, self._encoded.layout.labels.strata
+        levels = np.zeros((len(baseline.draws.flat()), len(baseline.strata)))
+        strata = [each.rows.response.stratum for each in populations] if names else [0]
+        for stratum in np.unique(strata):
+            levels[:, stratum] = baseline.log_cumulative(stratum, np.array([horizon]))[:, 0]
+            if np.isnan(levels[0, stratum]):
+                where = f" in the stratum {names[stratum]}" if names else ""
+                raise InputError(
+                    f"Follow-up{where} ends at {np.exp(baseline.strata[stratum].end):.6g}, so "
+                    "nothing shows the risk by that horizon. Give an earlier one."
+                )
+        return levels
+
+
+def _weights(encoded: Encoded) -> np.ndarray:
+    """Of the rows used."""
+    rows = encoded.whole.rows
+    trials = 1.0 if rows.response.trials is None else rows.response.trials
+    return (rows.mass * trials)[rows.used] * spells_of(encoded)[0]
 
 
 def checked_setting(encoded: Encoded, setting: Setting) -> dict[str, object]:
@@ -172,7 +190,7 @@ def _population(encoded: Encoded, frame: pd.DataFrame, setting: Setting) -> Popu
     if not unset:
         return Population(structure.exact(), new)
 
-    own = _at(whole, np.flatnonzero(whole.used))
+    own = some_rows(latent.on_every_row(structure, whole), np.flatnonzero(whole.used))
     design, categories = new.columns, own.categories
     changes = own.changes
     if changes is not None:
@@ -186,12 +204,15 @@ def _population(encoded: Encoded, frame: pd.DataFrame, setting: Setting) -> Popu
         design, changes = designs[0], np.hstack([changes, np.array(designs[1:]) - designs[0]])
 
     def moved(place: int, each: Coefficient) -> Coefficient:
-        if each.term is None or names[each.term] not in unset:
-            return Coefficient(place)
-        return each if each.column is None else each._replace(column=place)
+        """Whatever is set, or is free of error, is in the new design's column."""
+        left = [j for j in (each.term, each.other) if j is not None and names[j] in unset]
+        if left and each.column is None and len(left) == len(each.terms):
+            return each
+        term, other, *_ = [*left, None, None]
+        return Coefficient(place, term, other=other)
 
     coefficients = (moved(*pair) for pair in enumerate(structure.coefficients, len(own.columns)))
-    changed = dataclasses.replace(structure, coefficients=tuple(coefficients))
+    changed = dataclasses.replace(structure, coefficients=tuple(coefficients), is_shared=False)
     rows = new._replace(
         columns=np.vstack([own.columns, design]),
         readings=own.readings,
@@ -201,40 +222,54 @@ def _population(encoded: Encoded, frame: pd.DataFrame, setting: Setting) -> Popu
     )
     if not structure.is_differential:
         return Population(changed, rows)
-    if len(structure.measurements) > 1 or not np.array_equal(own.offset, new.offset):
+    pairs = (own.offset, new.offset), (own.response.stratum, new.response.stratum)
+    is_moved = not all(np.array_equal(*pair) for pair in pairs)
+    if len(structure.measurements) > 1 or structure.effects or is_moved:
         raise InputError(
-            "With an error that depends on the outcome, and a second me() term or a set offset, "
-            f"each setting must give every true value. Add {', '.join(unset)}."
+            "With an error that depends on the outcome, and a second me() term, random effects, or "
+            f"a set offset or stratum, each setting must give every true value. Add "
+            f"{', '.join(unset)}."
         )
     return Population(changed, rows._replace(response=own.response, curves=own.curves), structure)
 
 
-def _at(rows: Rows, index: np.ndarray) -> Rows:
-    return at_rows(rows._replace(curves=None), index)._replace(curves=rows.curves)
-
-
-def _average(draws: Draws, population: Population, horizon: float | None) -> np.ndarray:
-    """The mean over the rows, for each of `draws.flat()`.
+def _average(
+    draws: Draws,
+    population: Population,
+    weights: np.ndarray,
+    horizon: float | None,
+    levels: np.ndarray | None,
+) -> np.ndarray:
+    """The weighted mean over the rows, for each of `draws.flat()` and any step baseline's `levels`.
 
     Many rows make the posterior narrow. A sample of them is then taken at every draw, and what it
     misses is a linear function of the parameters, fitted at a few draws that take every row.
     """
-    structure, rows, fitted = population
+    (structure, rows, fitted), vectors = population, draws.flat()
     given = () if horizon is None else (np.float64(horizon),)
 
-    def mean(draws: Draws, rows: Rows) -> np.ndarray:
-        stretches = draws.by_rows((_outcome, fitted), structure, rows, given=given)
-        return sum(each.sum(axis=-1) for each in stretches) / len(rows.used)  # type: ignore[return-value]
+    def mean(chosen: np.ndarray, places: np.ndarray) -> np.ndarray:
+        some = dataclasses.replace(draws, vectors=vectors[None, chosen], estimate=None)
+        by_draw = () if levels is None else (levels[chosen],)
+        own, total = weights[places] / weights[places].sum(), np.zeros(len(chosen))
+        for each in some.by_rows(
+            (_outcome, fitted), structure, some_rows(rows, places), given=given, by_draw=by_draw
+        ):
+            total, own = total + each @ own[: each.shape[1]], own[each.shape[1] :]
+        return total
 
-    vectors, count = draws.flat(), len(rows.used)
-    needed = max(LEAST_ANCHORS, 4 * vectors.shape[1])
-    if count <= 2 * ROWS_AT_ONCE or 2 * needed > len(vectors):
-        return mean(draws, rows)
+    every, places = np.arange(len(vectors)), np.flatnonzero(weights)
+    steps = (
+        vectors if levels is None else np.hstack([vectors, np.where(levels > -np.inf, levels, 0)])
+    )
+    needed = max(LEAST_ANCHORS, 4 * steps.shape[1])
+    if len(places) <= 2 * ROWS_AT_ONCE or 2 * needed > len(vectors):
+        return mean(every, places)
     rng = np.random.default_rng(0)
-    rough = mean(draws, _at(rows, np.sort(rng.choice(count, ROWS_AT_ONCE, replace=False))))
+    rough = mean(every, np.sort(rng.choice(places, ROWS_AT_ONCE, replace=False)))
     anchors = np.append(0, 1 + rng.choice(len(vectors) - 1, needed, replace=False))
-    exact = mean(dataclasses.replace(draws, vectors=vectors[None, anchors], estimate=None), rows)
-    missed, steps = exact - rough[anchors], (vectors - vectors[0]) / (vectors.std(axis=0) + 1e-300)
+    missed = mean(anchors, places) - rough[anchors]
+    steps = (steps - steps[0]) / (steps.std(axis=0) + 1e-300)
     slopes = np.linalg.pinv(np.insert(steps[anchors], 0, 1, axis=1)) @ missed
     return rough + steps @ slopes[1:] + (slopes[0] if draws.estimate is None else missed[0])
 
@@ -246,16 +281,20 @@ def _outcome(
     rows: Rows,
     key: Array,
     horizon: Array | None = None,
+    levels: Array | None = None,
 ) -> Array:
     """Each row's mean outcome, or its risk by the horizon."""
-    outcome = structure.outcome
+    outcome, stratum = structure.outcome, rows.response.stratum
     expect = functools.partial(latent.expected_over_predictor, structure, values, rows)
     if fitted:
         expect = functools.partial(_expected_given_outcome, fitted, structure, values, rows)
+    if levels is not None:
+        level = levels[0 if stratum is None else stratum]
+        return expect(lambda eta: -jnp.expm1(-jnp.exp(level + eta)))
     if horizon is not None:
-        return 1 - expect(lambda eta: outcome.times().survival(values, eta, horizon))
+        return 1 - expect(lambda eta: outcome.times(stratum).survival(values, eta, horizon))
     if outcome.is_positive:  # whose prediction is a median
-        return expect(lambda eta: outcome.times().mean(values, eta, jnp.asarray(np.inf)))
+        return expect(lambda eta: outcome.times(stratum).mean(values, eta, jnp.asarray(np.inf)))
     return outcome.predict(values, expect)
 
 

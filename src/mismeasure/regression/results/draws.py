@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,11 +10,23 @@ import pandas as pd
 from jax import Array
 from scipy.special import ndtr, stdtrit
 
-from mismeasure.engine.batching import batched, keys_for, map_within_memory, padded_length, repeat
+from mismeasure.engine.base import Status
+from mismeasure.engine.batching import (
+    batched,
+    keys_for,
+    map_within_memory,
+    padded_length,
+    repeat,
+    take,
+)
 from mismeasure.errors import InputError
 from mismeasure.posterior.priors import Priors
 from mismeasure.regression.dataset import Rows
 from mismeasure.regression.estimators import wald
+from mismeasure.regression.estimators.base import Estimator
+from mismeasure.regression.estimators.calibration import Calibration
+from mismeasure.regression.estimators.maximum_likelihood import MaximumLikelihood
+from mismeasure.regression.formula.encoded import Encoded
 from mismeasure.regression.formula.padding import at_rows
 from mismeasure.regression.structure import Structure
 
@@ -67,28 +80,31 @@ class Draws:
         return pd.DataFrame(dict(zip(wald.STATISTICS, columns, strict=True)))
 
     def by_rows(
-        self, function: tuple, structure: Structure, rows: Rows, seed: int = 0, given: tuple = ()
+        self,
+        function: tuple,
+        structure: Structure,
+        rows: Rows,
+        seed: int = 0,
+        given: tuple = (),
+        by_draw: tuple = (),
     ) -> Iterator[np.ndarray]:
-        """(draw, ..., row), a stretch of rows at a time.
+        """(draw, ..., row), a stretch of rows at a time, or all at once if they form units.
 
-        `function` is (callable, *statics), and the arrays that are `given` are its last arguments.
+        `function` is (callable, *statics). Its last arguments are the arrays that are `given`, and
+        then its own draw's part of those `by_draw`, whose first axes follow `flat`.
         """
-        count, vectors = len(rows.used), self.flat()
-        length = min(padded_length(count), ROWS_AT_ONCE)
-        padded = vectors[np.minimum(np.arange(padded_length(len(vectors))), len(vectors) - 1)]
+        count, size = len(rows.used), len(self.flat())
+        has_units = rows.leader is not None and not by_draw
+        length = padded_length(count) if has_units else min(padded_length(count), ROWS_AT_ONCE)
+        padded = take((self.flat(), *by_draw), np.minimum(np.arange(padded_length(size)), size - 1))
         call = batched(_over_draws, function, structure, width=1, alone=True)
         for first in range(0, count, length):
-            index = np.minimum(np.arange(first, first + length), count - 1)
-            stretch = at_rows(rows._replace(curves=None), index)
-            arguments = (
-                padded,
-                self.priors,
-                stretch._replace(curves=rows.curves),
-                keys_for(seed, [first])[0],
-                *given,
-            )
-            found = call(*repeat(arguments, 1))
-            yield found[0, : len(vectors), ..., : count - first]
+            places = np.arange(first, first + length)
+            stretch = some_rows(rows, np.minimum(places, count - 1))
+            if has_units:
+                stretch = stretch._replace(leader=np.where(places < count, stretch.leader, places))
+            arguments = padded, self.priors, stretch, keys_for(seed, [first])[0], *given
+            yield call(*repeat(arguments, 1))[0, :size, ..., : count - first]
 
     def over_rows(
         self, function: tuple, structure: Structure, rows: Rows, seed: int = 0
@@ -105,19 +121,42 @@ class Draws:
         return found.reshape(chains, length, *found.shape[1:])
 
 
+def with_true_values(draws: Draws, encoded: Encoded, estimator: Estimator) -> Draws:
+    """SIMEX has no model of the true values, so it borrows ML's, or for Cox calibration's."""
+    structure, [batch] = encoded.structure, encoded.batches
+    other = (Calibration if structure.outcome.is_partial else MaximumLikelihood)(estimator.run)
+    point = None
+    if not other.obstacle(structure, encoded.whole):
+        point = other.estimate(structure, batch.datasets, keys_for(0, [0])).point
+    if point is None or point.status[0] != Status.OK:
+        raise InputError(
+            "This needs a model of the true values, which SIMEX lacks and cannot borrow here. Use "
+            "method='bayes', or in a contrast set every me() and mc() term."
+        )
+    size = sum(len(draws.priors.limits[slot].free) for slot in structure.outcome_slots)
+    vectors = np.tile(point.estimate[0], (len(draws.flat()), 1))
+    vectors[:, :size] = draws.flat()[:, :size]
+    return dataclasses.replace(draws, vectors=vectors[None, 1:], estimate=vectors[0])
+
+
+def some_rows(rows: Rows, index: np.ndarray) -> Rows:
+    return at_rows(rows._replace(curves=None), index)._replace(curves=rows.curves)
+
+
 def _over_draws(
     function: tuple[Callable[..., Array], ...],
     structure: Structure,
-    vectors: Array,
+    draws: tuple[Any, ...],
     priors: Priors,
     rows: Rows,
     key: Array,
     *given: Array,
 ) -> Array:
-    def one(pair: tuple[Array, Array]) -> Array:
-        return function[0](
-            *function[1:], structure, priors.unpack(structure.slots, pair[0]), rows, pair[1], *given
-        )
+    def one(pair: tuple[tuple[Any, ...], Array]) -> Array:
+        (vector, *own), key = pair
+        values = priors.unpack(structure.slots, vector)
+        return function[0](*function[1:], structure, values, rows, key, *given, *own)
 
-    work = len(rows.used) * structure.components * (64 if structure.measurements else 2)
-    return map_within_memory(one, (vectors, jax.random.split(key, len(vectors))), work)
+    nodes = 64 if structure.measurements or structure.effects else 2
+    keys = jax.random.split(key, len(draws[0]))
+    return map_within_memory(one, (draws, keys), len(rows.used) * structure.components * nodes)

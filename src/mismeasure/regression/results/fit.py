@@ -1,5 +1,6 @@
 """A fitted regression."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,18 +13,19 @@ from mismeasure.errors import InputError
 from mismeasure.posterior.analysis import Estimates
 from mismeasure.posterior.fit import Fit
 from mismeasure.posterior.tables import for_reading, percent
-from mismeasure.regression import predictive
 from mismeasure.regression.estimators import wald
 from mismeasure.regression.estimators.base import Estimate, Estimator
-from mismeasure.regression.formula.new_rows import read_new_rows
 from mismeasure.regression.results import describing
 from mismeasure.regression.results.contrasts import Contrasts
 from mismeasure.regression.results.curves import TimeSummaries
-from mismeasure.regression.results.draws import MOST_CELLS, Draws
+from mismeasure.regression.results.draws import Draws, with_true_values
 from mismeasure.regression.results.effects import Effects
+from mismeasure.regression.results.groups import GroupSummaries
+from mismeasure.regression.results.predictions import Predictions
 from mismeasure.regression.results.ratios import Ratios
 from mismeasure.regression.results.rowwise import RowSummaries
 from mismeasure.regression.results.simulating import PilotStudy
+from mismeasure.regression.results.steps import StepBaseline
 from mismeasure.regression.review import Review, Verdict
 
 if TYPE_CHECKING:
@@ -40,7 +42,9 @@ _REMEDIES = {
 }
 
 
-class RegressionFit(Fit, TimeSummaries, RowSummaries, Contrasts, Ratios, PilotStudy):
+class RegressionFit(
+    Predictions, Fit, TimeSummaries, RowSummaries, Contrasts, Ratios, GroupSummaries, PilotStudy
+):
     """A `Fit` that also predicts, and describes true values and censored times.
 
     Attributes:
@@ -95,23 +99,13 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries, Contrasts, Ratios, PilotSt
             list(values)
         )
 
-    def predict(self, new_data: object, *, given: str | None = None) -> pd.DataFrame:
-        """Each new row's mean outcome (for times, the median), with an interval for it.
-
-        With `given="readings"` the rows hold readings, as the fitted data did, and the true values
-        are integrated over. With `given="truth"` a column named as each `me` or `mc` term holds its
-        true value. The default is readings if there are any. A row with a missing value gets NaN.
-        """
-        if given not in (None, "readings", "truth"):
-            raise InputError(f"given={given!r} must be 'readings' or 'truth'.")
-        new = read_new_rows(self._encoded, new_data, given, not self._estimator.models_error)
-        if not self._estimator.models_truth and new.structure.exact() != new.structure:
-            # SIMEX has no model of the true values, and from readings the naive fit predicts well.
-            return self._refit("naive").predict(new_data, given="readings")
-        draws = self._draws.thinned(4000)
-        stretches = draws.by_rows((predictive.prediction,), new.structure, new.rows)
-        table = pd.concat(map(draws.summarise, stretches)).set_axis(np.flatnonzero(new.complete))
-        return table.reindex(range(len(new.complete))).set_axis(new.labels.index)
+    @functools.cached_property
+    def _baseline(self) -> StepBaseline:  # type: ignore[override]
+        encoded, estimator, draws = self._encoded, self._estimator, self._draws
+        corrects = estimator.models_error and bool(encoded.structure.errors)
+        if corrects and not estimator.models_truth:
+            draws = with_true_values(draws, encoded, estimator)
+        return StepBaseline.of(encoded, draws, corrects)
 
     @functools.cached_property
     def _effects(self) -> Effects:  # type: ignore[override]
@@ -136,7 +130,7 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries, Contrasts, Ratios, PilotSt
 
     def _other(self, method: str) -> "RegressionFit | None":
         """The same data by a simpler method, to show beside this one, if that applies."""
-        if self.method == method or not self._encoded.layout.formula.latent_names:
+        if self.method == method or not self._encoded.layout.formula.terms:
             return None
         try:
             other = self._refits[method] = self._refits.get(method) or self._refit(method)
@@ -181,9 +175,13 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries, Contrasts, Ratios, PilotSt
         from mismeasure.posterior import plots
 
         encoded, kinds = self._encoded, dict[str, Callable[..., "Figure"]]()
+        structure = encoded.structure
         if path := self._estimate.path:
-            names = list(self._summary.index[: path.means.shape[1]])
-            kinds["extrapolation"] = lambda: plots.extrapolation(names, *path)
+            shown = structure.shown(self._estimate.priors, structure.outcome_slots)
+            names, lines = list(self._summary.index[: shown.sum()]), (x[:, shown] for x in path[1:])
+            kinds["extrapolation"] = functools.partial(
+                plots.extrapolation, names, path.zeta, *lines
+            )
         if encoded.layout.formula.outcome.kind in ("Surv", "Interval"):
             kinds["survival"] = self._plot_survival
         kinds |= super()._plots()
@@ -192,11 +190,14 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries, Contrasts, Ratios, PilotSt
             kinds["forest"] = self._plot_forest
         if self._effects.ratio and self._continuous():
             kinds["ratio"] = self._plot_ratio
-        if encoded.layout.formula.measured:
+        if structure.latent:
             kinds["regression"] = self._plot_regression
+        if self._knows_groups:
+            kinds |= {"groups": self._plot_groups} if self._continuous() else {}
+            kinds["effects"] = self._plot_effects
         if self.draws and (densities := describing.prior_densities(encoded, self._estimate.priors)):
             kinds["prior"] = lambda: plots.prior_and_posterior(self.draws, densities)
-        if self.draws and encoded.structure.exposure.modelled:
+        if self.draws and structure.exposure.modelled and not encoded.whole.rows.sampling:
             kinds["exposure"] = self._plot_exposure
         return kinds
 
@@ -204,32 +205,38 @@ class RegressionFit(Fit, TimeSummaries, RowSummaries, Contrasts, Ratios, PilotSt
         """The outcome against the first true value, with the other covariates at usual values."""
         from mismeasure.posterior import plots
 
-        encoded, (profiles, member) = self._encoded, self._usual_profiles()
+        encoded = self._encoded
         name = encoded.layout.formula.measured[0].name
         readings = encoded.layout.best[name]
         grid = np.linspace(np.quantile(readings, 0.01), np.quantile(readings, 0.99), 50)
-        new = profiles.iloc[np.full(len(grid), np.bincount(member).argmax())].assign(**{name: grid})
+        new = self._usual_profile(len(grid)).assign(**{name: grid})
         figure, axis = plots.single()
         plots.band(axis, grid, self.predict(new, given="truth"), self._estimator.title, "C0")
         for place, other in enumerate(filter(None, map(self._other, ("naive", "simex"))), 1):
             line = other.predict(new, given="truth")["estimate"]
             axis.plot(grid, line, "--", color=f"C{place}", label=other._estimator.title)
         plots.rug(axis, readings)
-        kind = "median" if encoded.structure.outcome.is_positive else "mean"
-        outcome = plots.plain(f"{kind} of {encoded.layout.formula.outcome.text}")
         axis.set(
             xlabel=plots.plain(f"true {name}"),
-            ylabel=f"{outcome} ({percent(self.level)} band)",
+            ylabel=plots.plain(f"{self._predicted()} ({percent(self.level)} band)"),
             xlim=grid[[0, -1]],
         )
         axis.legend(frameon=False)
         return figure
 
+    def _predicted(self) -> str:
+        kind = "median" if self._encoded.structure.outcome.is_positive else "mean"
+        left = self._encoded.layout.formula.outcome
+        return f"{'chance' if left.kind == 'Binomial' else kind} of {left.text}"
+
     def _arviz_groups(self) -> dict[str, dict[str, np.ndarray]]:
         groups = super()._arviz_groups()
-        structure = self._encoded.structure
-        if structure.is_differential and not structure.outcome.is_binary:
-            return groups
-        if self._draws.vectors[..., 0].size * len(self._encoded.positions) <= MOST_CELLS:
-            groups["log_likelihood"] = {"outcome": self.log_likelihood()}
+        with contextlib.suppress(InputError):  # `loo` says why
+            groups["log_likelihood"] = {"outcome": self._to_leave_out()}
         return groups
+
+    def loo(self) -> Any:
+        """ArviZ's estimate of how well each outcome is predicted, or each of the `groups`'."""
+        self._require_draws()
+        self._check_leaving_out()
+        return super().loo()

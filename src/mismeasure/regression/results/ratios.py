@@ -9,6 +9,7 @@ import pandas as pd
 from jax import Array
 
 from mismeasure.errors import InputError
+from mismeasure.formulas.terms import columns_of
 from mismeasure.posterior.parameters import Values
 from mismeasure.posterior.tables import percent, some_numbers
 from mismeasure.regression.dataset import Rows
@@ -37,7 +38,7 @@ class Ratios:
     _estimator: Estimator
     _effects: Effects
     _other: Callable[[str], Self | None]
-    _usual_profiles: Callable[[], tuple[pd.DataFrame, np.ndarray]]
+    _usual_profile: Callable[[int], pd.DataFrame]
 
     def ratios(self, per: Changes = None) -> pd.DataFrame:
         """exp(coefficient) with its interval: odds, rate, time or hazard ratios.
@@ -68,8 +69,7 @@ class Ratios:
         low, high = np.quantile(seen, [0.025, 0.975])
         grid = np.union1d(np.linspace(low, high, 100), reference)
         grid = grid if values is None else some_numbers("values", values)
-        profiles, member = self._usual_profiles()
-        frame = profiles.iloc[np.full(len(grid) + 1, np.bincount(member).argmax())]
+        frame = self._usual_profile(len(grid) + 1)
         setting = checked_setting(self._encoded, at or {}) | {term: np.append(grid, reference)}
         table = self._beside_naive(lambda fit: fit._against_last(frame, setting))
         return table.set_axis(pd.Index(grid, name=term))
@@ -80,11 +80,13 @@ class Ratios:
 
     def _continuous(self) -> dict[str, np.ndarray]:
         layout = self._encoded.layout
-        columns = {term.name: layout.best[term.name] for term in layout.formula.measured}
+        names = [term.name for term in layout.formula.measured if term.is_covariate]
+        columns, groups = {name: layout.best[name] for name in names}, layout.categorical
+        groups = groups.union(columns_of(layout.formula.strata))
         return columns | {
             str(name): column.to_numpy()
             for name, column in self._encoded.covariates.items()
-            if name not in layout.categorical and column.nunique() > 2
+            if name not in groups and column.nunique() > 2
         }
 
     def _along(self, term: str | None, reference: object) -> tuple[str, np.ndarray, float]:

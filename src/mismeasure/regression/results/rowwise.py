@@ -1,25 +1,32 @@
 """What a regression says about its own rows: true values, censored times, and checks of fit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+from mismeasure.engine.batching import repeat, take
 from mismeasure.errors import InputError
 from mismeasure.laws import Numbers
 from mismeasure.posterior.parameters import Slot
 from mismeasure.regression import predictive
+from mismeasure.regression.dataset import Rows
 from mismeasure.regression.estimators.base import Estimator
 from mismeasure.regression.formula.encoded import Encoded
+from mismeasure.regression.formula.terms import Discrete
+from mismeasure.regression.individuals import written_out
 from mismeasure.regression.model import Regression
+from mismeasure.regression.outcomes.ordinal import Ordinal
 from mismeasure.regression.results.draws import MOST_CELLS, Draws
+from mismeasure.regression.results.groups import Units, spells_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 CHECK_DRAWS = 400
+MOST_CHECKED = 250_000  # rows that counts= stands for
 
 
 class RowSummaries:
@@ -31,6 +38,7 @@ class RowSummaries:
     _fineness: int
     _summarise: Callable[..., pd.DataFrame]
     _estimator: Estimator
+    _units: Units | None
 
     @property
     def rows(self) -> pd.Index:
@@ -40,15 +48,24 @@ class RowSummaries:
         ]
 
     def _over_rows(
-        self, function: tuple, draws: int | None, seed: int = 0, estimate: bool = False
+        self,
+        function: tuple,
+        draws: int | None,
+        seed: int = 0,
+        estimate: bool = False,
+        rows: Rows | None = None,
     ) -> np.ndarray:
         encoded = self._encoded
         if not self._estimator.uses_likelihood and encoded.layout.formula.terms:
             raise InputError(f"method={self._estimator.name!r} has no full model. Use bayes or ml.")
+        if encoded.structure.outcome.is_partial:
+            raise InputError(
+                "The partial likelihood gives no row a density of its own. Use method='bayes'."
+            )
         chosen = self._draws if draws is None else self._draws.thinned(draws)
         if estimate and chosen.estimate is not None:
             chosen = chosen.at_estimate()
-        return chosen.over_rows(function, encoded.structure, encoded.whole.rows, seed)
+        return chosen.over_rows(function, encoded.structure, rows or encoded.whole.rows, seed)
 
     def _frame(self, draws: np.ndarray) -> pd.DataFrame:
         return pd.DataFrame(draws.reshape(-1, draws.shape[-1]), columns=self.rows).rename_axis(
@@ -56,18 +73,71 @@ class RowSummaries:
         )
 
     def _in_own_units(self, outcomes: np.ndarray) -> pd.DataFrame:
-        logged = self._encoded.structure.outcome.is_positive
+        if isinstance(outcome := self._encoded.structure.outcome, Ordinal):
+            return self._labelled(outcomes, outcome.labels)
+        logged = outcome.is_positive
         with np.errstate(over="ignore"):
             return self._frame(np.exp(outcomes) if logged else outcomes)
+
+    def _labelled(self, numbers: np.ndarray, labels: Sequence[Hashable]) -> pd.DataFrame:
+        is_text = any(isinstance(each, str) for each in labels)
+        return self._frame(np.array(labels, object if is_text else float)[numbers.astype(int)])
 
     @property
     def _affordable(self) -> int:
         return MOST_CELLS // len(self._encoded.positions) // 2
 
     def log_likelihood(self, draws: int | None = None) -> np.ndarray:
-        """(chain, draw, row): each outcome's, given the row's readings. For ML, at the estimate."""
+        """(chain, draw, row): each outcome's, given the row's readings. For ML, at the estimate.
+
+        With random effects or `id=`, the last axis is of the `groups`. Each figure is multiplied by
+        any count, and by any weight, scaled to a mean of 1.
+        """
         rule = Regression(self._encoded.layout.structure).rules[self._fineness + 1]
-        return self._over_rows((predictive.pointwise, rule), draws, estimate=True)
+        found = self._over_rows((predictive.pointwise, rule), draws, estimate=True)
+        return found if self._units is None else found[..., self._units.leaders]
+
+    def _check_leaving_out(self) -> np.ndarray | int:
+        """How many people each row stands for, who are left out one at a time."""
+        rows, size = self._encoded.whole.rows, self._draws.vectors[..., 0].size
+        self._refuse_survey("LOO")
+        is_counted = rows.counts is not None and self._units is None
+        if size * (rows.total if is_counted else len(rows.used)) > MOST_CELLS:
+            raise InputError(
+                f"LOO takes {MOST_CELLS:,} numbers at most: draws times rows, with those that "
+                "counts= stands for. Ask for fewer `draws`."
+            )
+        return rows.counts[rows.used].astype(int) if is_counted else 1
+
+    def _to_leave_out(self) -> np.ndarray:
+        counts = self._check_leaving_out()
+        return np.repeat(self.log_likelihood() / counts, counts, axis=-1)
+
+    def _refuse_survey(self, what: str) -> None:
+        if self._encoded.layout.formula.roles.is_survey:
+            raise InputError(
+                f"{what} takes the rows as a simple random sample, so it does not serve weights=, "
+                "cluster= or strata=. Fit without them for it."
+            )
+
+    def _rows_to_check(self) -> tuple[Rows, int]:
+        """With those that counts stand for written out, and how many draws they allow."""
+        self._refuse_survey("A predictive check")
+        whole = self._encoded.whole
+        if whole.rows.counts is not None:
+            if whole.rows.total > MOST_CHECKED:
+                raise InputError(
+                    f"A check takes {MOST_CHECKED:,} rows at most, and counts= stands for more."
+                )
+            whole = take(written_out(repeat(whole, 1)), 0)
+        return whole.rows, min(CHECK_DRAWS, MOST_CELLS // len(whole.rows.used) // 2)
+
+    def _refuse_spells(self) -> None:
+        if not spells_of(self._encoded)[0].all():
+            raise InputError(
+                "A new time needs a person's covariates beyond their follow-up, and here those "
+                "change from row to row. Use survival() or plot('survival')."
+            )
 
     def deviance(self) -> float:
         """−2 × the outcomes' log-likelihood: its posterior mean, or its value at the estimate."""
@@ -76,34 +146,52 @@ class RowSummaries:
     def true_values(
         self, term: str | None = None, *, draws: int = 1000, seed: int = 0
     ) -> pd.DataFrame:
-        """Draws of an `me` or `mc` term's true value given all the data, with a column per row."""
-        names = self._encoded.layout.formula.latent_names
-        if term not in names and not (term is None and len(names) == 1):
+        """Draws of a term's true value given all the data, with a column per row.
+
+        The term is an `me`, `mc` or `mi` one, and may be the outcome. Categories have their labels.
+        A person's rows have one value, if they share their readings.
+        """
+        terms = self._encoded.layout.formula.terms
+        places = {t.name: j for j, t in enumerate(terms) if t.is_covariate or t.of_outcome}
+        if term not in places and not (term is None and len(places) == 1):
             raise InputError(
-                f"Name one of the formula's mismeasured terms: {', '.join(names) or 'it has none'}."
+                f"Name one of the formula's mismeasured terms: "
+                f"{', '.join(places) or 'it has none'}."
             )
-        drawn = self._over_rows((predictive.true_values,), draws, seed)
-        return self._frame(drawn[:, :, names.index(term) if term else 0])
+        own = terms[place := places[term or next(iter(places))]]
+        drawn = self._over_rows((predictive.true_values, place), draws, seed)
+        return (
+            self._labelled(drawn, own.categories)
+            if isinstance(own, Discrete)
+            else self._frame(drawn)
+        )
 
     def true_times(self, *, draws: int | None = None, seed: int = 0) -> pd.DataFrame:
-        """Draws of each censored row's true outcome, with a column per such row."""
+        """Draws of each censored row's true outcome, with a column per such row.
+
+        Of a person's follow-up, only the last row can be one.
+        """
         rows = self._encoded.whole.rows
         if rows.response.upper is None:
             raise InputError("The outcome is not censored.")
         drawn = self._over_rows((predictive.completed,), draws or self._affordable, seed)
-        return self._in_own_units(drawn).loc[
-            :, (rows.response.lower < rows.response.upper)[rows.used]
-        ]
+        censored = (rows.response.lower < rows.response.upper)[rows.used]
+        return self._in_own_units(drawn).loc[:, censored & spells_of(self._encoded)[1]]
 
     def replicate(self, *, draws: int = 1000, seed: int = 0) -> pd.DataFrame:
-        """Posterior predictive draws of the outcome, uncensored, with a column per row."""
+        """Posterior predictive draws of the true outcome, uncensored, with a column per row.
+
+        Groups get new random effects. Under `counts=`, a draw is for one of a row's people.
+        """
+        self._refuse_spells()
         return self._in_own_units(self._over_rows((predictive.replicated,), draws, seed))
 
     def reliability(self) -> pd.DataFrame:
         """The share of one reading's variance, given the covariates, that is the true value's."""
         encoded = self._encoded
         layout, exposure = encoded.layout, encoded.structure.exposure
-        if not (exposure.modelled and self._estimator.models_truth):
+        terms = [j for j in exposure.modelled if not encoded.structure.measurements[j].is_exact]
+        if not (terms and self._estimator.models_truth):
             raise InputError(
                 "Reliability needs an exposure model: me(), by bayes, ml or calibration."
             )
@@ -123,9 +211,13 @@ class RowSummaries:
                 )
                 for slot, own in layout.parameters.items()
             }
-            for j in exposure.modelled:
+            for j in terms:
                 own, variance = encoded.whole.replicates[j], values[exposure.sd(j)][0] ** 2
-                part, unit = encoded.structure.measurements[j], own.unit[own.is_read].mean()
+                part, read = (
+                    encoded.structure.measurements[j],
+                    encoded.whole.rows.among(own.is_read),
+                )
+                unit = np.average(own.unit, weights=read)
                 name, found = layout.labels.terms[j], part.reliability(values, variance, unit)
                 names = (
                     [f"{name}, {each}" for each in layout.by[j].names] if j in layout.by else [name]
@@ -138,11 +230,14 @@ class RowSummaries:
     def check_outcome(self, *, seed: int = 0) -> pd.DataFrame:
         """Posterior predictive checks. A `p_value` near 0 or 1 marks what the model gets wrong.
 
-        Censored outcomes are completed by draws, and times are taken on the log scale.
+        Censored or misread outcomes are completed by draws, and times are taken on the log scale.
         """
-        draws = min(CHECK_DRAWS, self._affordable)
-        observed = self._over_rows((predictive.completed,), draws, seed)
-        replicated = self._over_rows((predictive.replicated,), draws, seed + 1)
+        self._refuse_spells()
+        rows, draws = self._rows_to_check()
+        observed = self._over_rows((predictive.completed,), draws, seed, rows=rows)
+        replicated = self._over_rows((predictive.replicated,), draws, seed + 1, rows=rows)
+        if isinstance(outcome := self._encoded.structure.outcome, Ordinal):
+            observed, replicated = (outcome.scores[x.astype(int)] for x in (observed, replicated))
         return _compare(observed, replicated, list(_STATISTICS), self.level)
 
     def _exposure_residuals(self, seed: int) -> dict[str, np.ndarray]:
@@ -150,9 +245,10 @@ class RowSummaries:
         names = [layout.formula.measured[j].name for j in layout.structure.exposure.modelled]
         if not names:
             raise InputError("This fit has no exposure model to check.")
-        draws = min(CHECK_DRAWS, self._affordable // len(names))
+        rows, draws = self._rows_to_check()
+        draws = min(draws, self._affordable // len(names))
         residuals = np.moveaxis(
-            self._over_rows((predictive.exposure_residuals,), draws, seed), 2, 0
+            self._over_rows((predictive.exposure_residuals,), draws, seed, rows=rows), 2, 0
         )
         return {
             name: own[..., ~np.isnan(own[0, 0])] for name, own in zip(names, residuals, strict=True)
