@@ -82,7 +82,7 @@ def fitted(name):
 def calls(name, fit):
     """Each gives a frame of figures, a figure or text."""
     new = MODELS[name][2].get("data", DATA).iloc[[0, 1, 2]]
-    term = next(iter(fit._encoded.layout.formula.latent_names), "x")
+    term = "read" if name == "categories" else [*fit._encoded.layout.formula.latent_names, "x"][0]
     setting = {term: "top" if term == "read" else 1}
     horizon = 2 if MODELS[name][0].startswith("Surv") else None
     return {
