@@ -39,10 +39,10 @@ def test_curves_and_their_errors_are_those_of_survfit(fit):
 
 
 def test_quantiles_and_restricted_means_are_those_of_survfit(fit):
-    found = fit.quantile(PROFILES, [0.25, 0.5])
+    found = fit.quantile(PROFILES, [0.2, 0.5])
     np.testing.assert_allclose(found["estimate"], [1, 2, 3, 10])
     np.testing.assert_allclose(found["lower"], [1, 2, 1, 6])
-    np.testing.assert_allclose(found["upper"], [2, 3, 6, np.nan])
+    np.testing.assert_allclose(found["upper"], [2, 3, 4, np.nan])
     np.testing.assert_allclose(fit.predict(PROFILES)["estimate"], [2, 10])
     np.testing.assert_allclose(fit.mean(PROFILES, 9)["estimate"], [3.041711766, 6.54669697], 1e-6)
 

@@ -112,7 +112,7 @@ class GroupSummaries:
             [means] = draws.at_estimate().by_rows((shared_values.mean_effects,), structure, rows)
             found[0, -size:] = means[0][:, places]
         shared, count = list(found[:, :-size].swapaxes(0, 1)), len(structure.latent)
-        return draws, Truth(shared[:count], shared[count:], found[:, -size:])
+        return draws, Truth(shared[:count], shared[count:], found[:, -size:])  # type: ignore[arg-type]
 
     def _effect_labels(self) -> pd.MultiIndex:
         names = self._encoded.layout.labels.effects
@@ -162,7 +162,7 @@ class GroupSummaries:
         shown = np.unique(np.linspace(0, len(units.labels) - 1, MOST_LINES).astype(int))
         spans = pd.Series(seen).groupby(units.member).agg(["min", "max"]).to_numpy()[shown]
         spans[spans[:, 0] == spans[:, 1]] = seen.min(), seen.max()
-        grids = np.linspace(*spans.T, 15, axis=1)
+        grids = np.linspace(spans[:, 0], spans[:, 1], 15, axis=1)
         labels = {str(units.labels.name): units.labels[shown].repeat(grids.shape[1])}
         new = self._usual_profile(grids.size).assign(**{term: grids.ravel()}, **labels)
         lines = self.predict(new, given="truth", group="known")["estimate"].to_numpy()

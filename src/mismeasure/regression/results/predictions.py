@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
@@ -35,8 +35,8 @@ class Predictions:
     _estimator: Estimator
     _baseline: StepBaseline
     groups: pd.Index
-    _refit: Callable[[str], Self]
-    _draw_groups: Callable[[], tuple[Draws, Truth]]
+    _refit: Callable[[str], "Predictions"]
+    _draw_groups: Callable[..., tuple[Draws, Truth]]
 
     def predict(
         self,
@@ -160,7 +160,7 @@ def _in_a_new_group(
     size, vectors = structure.effects.size, draws.flat()
     with jax.enable_x64(True):
         unpack = functools.partial(draws.priors.unpack, structure.slots)
-        roots = np.asarray(jax.vmap(unpack)(vectors)[ROOT]).reshape(-1, size, size)
+        roots = np.asarray(jax.vmap(unpack)(jnp.asarray(vectors))[ROOT]).reshape(-1, size, size)
     drawn = Truth([], [], roots @ np.random.default_rng(1).standard_normal((len(roots), size, 1)))
     own = rows._replace(leader=np.zeros(len(rows.used), int))
     found = _summarised(

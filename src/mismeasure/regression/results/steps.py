@@ -89,15 +89,24 @@ class StepBaseline:
         """With NaN for a time that is not reached."""
         return self.draws.summarise(values).replace(np.inf, np.nan)
 
-    def _paths(self, stratum: int, places: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-        """log H at η = 0, as (draw, place), for some draws at a time. The place −1 is the start."""
+    def _paths(
+        self, stratum: int, places: np.ndarray, smooth: bool = False
+    ) -> Iterator[tuple[slice, np.ndarray]]:
+        """log H at η = 0, as (draw, place), for some draws at a time. The place −1 is the start.
+
+        `smooth` noise has a single factor, so that quantiles invert the pointwise band.
+        """
         own, vectors = self.strata[stratum], self.draws.flat()
         if (noise := self.noise.get(stratum)) is None:
             noise = own.sds * _normals(len(vectors), len(own.sds), stratum)
         before, block = np.cumsum(noise, axis=1) - noise, own.block[places]
-        step = max(1, CELLS_AT_ONCE // len(places))
+        accrued, step = own.accrued[places], max(1, CELLS_AT_ONCE // len(places))
         for some in (slice(first, first + step) for first in range(0, len(vectors), step)):
-            drawn = before[some, block] + noise[some, block] * np.sqrt(own.accrued[places])
+            if smooth and not self.noise:
+                variance = np.cumsum(own.sds**2)[block] - own.sds[block] ** 2 * (1 - accrued)
+                drawn = np.outer(noise[some].sum(axis=1), np.sqrt(variance / (own.sds @ own.sds)))
+            else:
+                drawn = before[some, block] + noise[some, block] * np.sqrt(accrued)
             moved = (
                 drawn / own.cumulative[places] - (vectors[some] - vectors[0]) @ own.means[:, places]
             )
@@ -130,7 +139,7 @@ class StepBaseline:
         needed = np.log(-np.log1p(-probability)) - eta
         places = [
             np.searchsorted(path, own)
-            for some, paths in self._paths(stratum, np.arange(len(times) - 1))
+            for some, paths in self._paths(stratum, np.arange(len(times) - 1), smooth=True)
             for path, own in zip(np.maximum.accumulate(paths, axis=1), needed[some], strict=True)
         ]
         return times[np.array(places)]
