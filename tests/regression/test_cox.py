@@ -221,3 +221,22 @@ def test_intervals_cover(baseline, method):
     found = cohorts.coverage(baseline, method, 500)
     assert found["answered"] >= 0.95
     assert 0.92 <= found["covered"] <= 0.98
+
+
+def case_cohort(rng):
+    whole = pd.DataFrame(cohorts.survival("falling", rng, 3000))
+    event = whole.event & (whole.time < 0.02)
+    whole = whole.assign(
+        event=event, time=whole.time.clip(upper=0.02), weight=np.where(event, 1, 8)
+    )
+    return whole[event | (np.arange(3000) % 8 == 1)]
+
+
+def test_a_case_cohort_sample_is_tested_with_its_weights():
+    call = {"formula": "Surv(time, event) ~ w + z", "family": "cox", "method": "naive"}
+    fits = [
+        mm.fit(data=case_cohort(np.random.default_rng(seed)), weights="weight", **call)
+        for seed in range(40)
+    ]
+    p_values = [fit.assumptions().p_value[1] for fit in fits]
+    assert stats.kstest(p_values, "uniform").pvalue > 0.001

@@ -28,10 +28,21 @@ def examine(
 ) -> list[Test | None]:
     """A person's readings are looked at once, however many rows they have."""
     structure = dataclasses.replace(structure, effects=None)
-    seen = once = Examination(structure, dataset)
-    if structure.is_shared:
-        once = Examination(structure, dataset.without(~dataset.rows.leads))
-    return [each.test(seen if each.of_every_row else once) for each in assumptions]
+    plain = dataset._replace(rows=dataset.rows._replace(weight=None, sampling=None))
+
+    @functools.cache
+    def examination(is_weighted: bool, once: bool) -> Examination:
+        own = dataset if is_weighted else plain
+        return Examination(structure, own.without(~own.rows.leads) if once else own)
+
+    def test(assumption: Assumption) -> Test | None:
+        rule = assumption.in_survey if dataset.rows.sampling else "unweighted"
+        once = structure.is_shared and not assumption.of_every_row
+        return (
+            None if rule == "untested" else assumption.test(examination(rule == "weighted", once))
+        )
+
+    return list(map(test, assumptions))
 
 
 def validation_weights(structure: Structure, dataset: Dataset) -> Array | None:

@@ -69,7 +69,6 @@ class Review:
         )
         if assumed:
             datasets = written_out(batch.datasets, MOST_TESTED)
-            datasets = datasets._replace(rows=datasets.rows._replace(weight=None, sampling=None))
             found = estimator.over(datasets, examine, structure, assumed, repeats=4)(datasets)
             tests = {a: test for a, test in zip(assumed, found, strict=True) if test}
         return cls(encoded, batch, tests)

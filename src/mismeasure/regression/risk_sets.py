@@ -125,9 +125,10 @@ class Hazards(NamedTuple):
         own = self._replace(share=self.share * factor)
         return (design * own.expected) @ design.T - (means * own.share) @ means.T
 
-    def scores(self, design: Array) -> Array:
+    def scores(self, design: Array, factor: Array | float = 1.0) -> Array:
         """Each row's part in the gradient, with its part in the risk sets of others."""
         sets, means = self.sets, self.means(design)
-        tied = sets.over_tie(means * sets.event) / (sets.end - sets.start)
-        carried = self.risk * sets.accumulated(means * self.share / self.total)
-        return design * self.residuals - self.weight * sets.event * tied + carried
+        tied, own = sets.over_tie(means * sets.event) / (sets.end - sets.start), self.share * factor
+        carried = self.risk * sets.accumulated(means * own / self.total)
+        expected = self._replace(share=own).expected
+        return factor * self.weight * sets.event * (design - tied) - design * expected + carried

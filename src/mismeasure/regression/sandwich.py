@@ -4,11 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mismeasure.engine import linalg
-from mismeasure.engine.mode import find_mode
 from mismeasure.regression.dataset import Rows, Sampling
-from mismeasure.regression.model import Regression
-from mismeasure.regression.preparation import Prepared
 
 
 def each_row_alone(rows: Rows) -> Sampling:
@@ -37,27 +33,3 @@ def covariance(influence: Array, rows: Rows) -> Array:
 
 def degrees_of_freedom(rows: Rows) -> Array | float:
     return 1e12 if rows.sampling is None else rows.sampling.df[0]
-
-
-def adjustment(model: Regression, data: Prepared) -> tuple[Array, Array]:
-    """What gives a pseudo-posterior's draws the design's variance (Williams and Savitsky 2021).
-
-    With H the curvature at the mode, they are stretched about it from H⁻¹ to H⁻¹(J + P)H⁻¹, where J
-    is the scores' variance. P is the prior's curvature, so that what rests on the prior stays as it
-    is. J is widened as a t distribution's variance is.
-    """
-    mode, _ = find_mode(model, data, exact=True)
-
-    def log_prior(position: Array) -> Array:
-        values, log_jacobian = model.locate(position, data)
-        return model.log_prior(values, data) + log_jacobian
-
-    df = degrees_of_freedom(data.rows)
-    middle = (
-        covariance(model.scores(mode.position, data), data.rows) * df / jnp.maximum(df - 2, 0.5)
-    )
-    middle -= jax.hessian(log_prior)(mode.position)
-    values, vectors = linalg.eigh(mode.root.T @ middle @ mode.root)
-    stretch = (vectors * jnp.sqrt(values.clip(1e-4))) @ vectors.T
-    matrix = mode.root @ stretch @ linalg.inverse(mode.root)
-    return mode.position, jnp.where(mode.converged, matrix, jnp.nan)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +51,8 @@ class Assumption:
     least_size: ClassVar[float]  # that matters
     of_family: ClassVar[bool] = False
     of_every_row: ClassVar[bool] = False  # else it looks at one of each person's rows
+    # Under a survey's design: made on the rows as they are, made with the design, or not made.
+    in_survey: ClassVar[Literal["unweighted", "weighted", "untested"]] = "unweighted"
     rescales: ClassVar[bool] = False  # whether the wider model's own parameters have other units
 
     term: int = -1

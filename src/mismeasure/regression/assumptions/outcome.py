@@ -26,6 +26,7 @@ EDGES = np.array([-1.4, -0.7, 0, 0.7, 1.4, 2.5])  # of bins, in SDs of the event
 
 class OfFamily(Assumption):
     of_family = of_every_row = True
+    in_survey = "untested"  # sampling by outcome changes its shape, and clusters its spread
 
     def applies(self, needs: type[Needs]) -> bool:
         return True

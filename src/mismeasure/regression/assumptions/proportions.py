@@ -9,6 +9,7 @@ from jax import Array
 
 from mismeasure.engine import linalg
 from mismeasure.posterior.parameters import Slot
+from mismeasure.regression import sandwich
 from mismeasure.regression.assumptions.base import Assumption, Test, centred
 from mismeasure.regression.assumptions.outcome import OfFamily
 from mismeasure.regression.dataset import mean_over
@@ -25,7 +26,8 @@ class _OfEachCoefficient(OfFamily):
 
     def test(self, seen: "Examination") -> Test:
         statistics, sizes = seen.once(type(self), lambda: self.test_all(seen))
-        return Test(statistics[self.coefficient], 1.0, sizes[self.coefficient])
+        df = jnp.minimum(sandwich.degrees_of_freedom(seen.rows), 1e7)
+        return Test(statistics[self.coefficient], 1.0, sizes[self.coefficient], df)
 
     def test_all(self, seen: "Examination") -> tuple[Array, Array]:
         raise NotImplementedError
@@ -51,7 +53,7 @@ class ProportionalHazards(_OfEachCoefficient):
         "If it is not the exposure, put it in strata(). Otherwise split each person's follow-up "
         "at a time into rows, with entry= and id=, and let its effect differ between the periods."
     )
-    least_size = 0.1
+    least_size, in_survey = 0.1, "weighted"
 
     def test_all(self, seen: "Examination") -> tuple[Array, Array]:
         rows, (design, effects) = seen.rows, _standard_design(seen)
@@ -65,10 +67,14 @@ class ProportionalHazards(_OfEachCoefficient):
             jnp.stack([trend**0, trend, trend**2]),
         )
         score = (design * hazards.weight * sets.event - means * hazards.share) @ trend
-        variance = jnp.diag(square - mixed @ linalg.invert_positive(plain) @ mixed)
+        carried = mixed @ linalg.invert_positive(plain)
+        variance = jnp.diag(square - carried @ mixed)
         variance = jnp.where(variance > 1e-9 * jnp.diag(square), variance, jnp.nan)
-        worn = mean_over(sets.event, seen.unseen[sets.order] * hazards.expected)
+        worn = mean_over(sets.event, seen.unseen[sets.order] * hazards.expected / hazards.weight)
         sizes = jnp.abs(score) / variance * jnp.sqrt(mean_over(sets.event, trend**2))
+        if rows.sampling:
+            scores = hazards.scores(design, trend) - carried @ hazards.scores(design)
+            variance = 0 * variance + jnp.diag(sandwich.covariance(sets.by_row(scores), rows))
         return score**2 / variance, sizes - effects * worn / (1 + 2 * worn)
 
 

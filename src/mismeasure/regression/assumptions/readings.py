@@ -246,7 +246,7 @@ class OwnSize(Assumption):
         "The {family} family, or the formula's terms, may not suit the outcome. Try another, or "
         "method='calibration'."
     )
-    least_size = 0.05
+    least_size, in_survey = 0.05, "untested"
 
     def applies(self, needs: type[Needs]) -> bool:
         return needs.uses_likelihood

@@ -9,7 +9,7 @@ from mismeasure.engine.base import Sampler
 from mismeasure.engine.hamiltonian import CAUTIOUS_HMC, HMC
 from mismeasure.engine.independence import CAUTIOUS_INDEPENDENCE, INDEPENDENCE
 from mismeasure.engine.markov import CAUTIOUS_NUTS, NUTS, RANDOM_WALK
-from mismeasure.regression import gibbs, sandwich
+from mismeasure.regression import gibbs, pseudo_posterior
 from mismeasure.regression.dataset import Dataset
 from mismeasure.regression.estimators.base import Estimate, Estimator
 from mismeasure.regression.model import Regression
@@ -41,7 +41,9 @@ class Bayes(Estimator):
         data = self.prepared(structure, batch)
         if batch.rows.sampling:
             finer = Regression(structure, fineness=int(structure.needs_quadrature))
-            adjust = self.over(batch, sandwich.adjustment, finer, repeats=8 * finer.work_for_a_row)
+            adjust = self.over(
+                batch, pseudo_posterior.adjustment, finer, repeats=8 * finer.work_for_a_row
+            )
             data = data._replace(adjustment=adjust(data))
         found = driver.sample(model, data, keys, SAMPLERS[self.sampler], self.run)
         return Estimate(found.summary, found.status, data.priors, found.fineness, found)
