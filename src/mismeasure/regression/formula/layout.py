@@ -260,27 +260,18 @@ class Layout:
 
         A summary that tells people apart no better than the columns before it is left out.
         """
-        last = [len(term.categories) - 1 for term in self.formula.discrete]
-        varying = np.zeros(len(design.columns), bool)
-        for state in ([0] * len(last), last):
-            columns = self.columns(frame, state)
-            varying |= ~np.isclose(summarise(design.of(columns)), design.of(columns), 1e-9, 0).all(
-                1
-            )
-        mixed = [np.arange(len(frame)) // (k + 1) % (size + 1) for k, size in enumerate(last)]
-        people, kept = (
-            summarise(design.of(self.columns(frame, mixed))),
-            list(np.flatnonzero(~varying)),
-        )
-        placed = list(design.columns)
-        for i in np.flatnonzero(varying):
-            wider = people[[*kept, i]][None]
-            if (
-                np.abs(people[i]).max() > 1e-9 * np.abs(design.of(columns)[i]).max()
-                and not dependent(wider, np.ones((1, len(frame)), bool))[0, -1]
-            ):
-                kept.append(i)
-        for i in sorted(set(kept).intersection(np.flatnonzero(varying))):
+        columns = self.columns(frame)
+        changes = self.changes(frame, columns)
+        own = design.of(columns if changes is None else columns + changes.sum(axis=0))
+        people, everyone = summarise(own), np.ones((1, len(frame)), bool)
+        varies = ~np.isclose(people, own, rtol=1e-9, atol=0).all(axis=1)
+        # Far from zero, a summary that is only rounding is seen to be constant.
+        people = people + varies[:, None] * np.abs(own).max(axis=1, keepdims=True)
+        kept, placed = list(np.flatnonzero(~varies)), list(design.columns)
+        for i in np.flatnonzero(varies):
+            if dependent(people[None, [*kept, i]], everyone)[0, -1]:
+                continue
+            kept.append(i)
             placed[i] = len(columns) + len(self.summarised)
             self.summarised.append(design.columns[i])
             for each in changing:
