@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import mismeasure  # for Study, which lies above this layer, and is loaded only when it is used
 from mismeasure.engine.batching import to_host
@@ -48,7 +49,7 @@ class PilotStudy:
                 f"method={estimator.name!r} has no full model to simulate from. Fit the pilot by "
                 f"bayes or ml, then call as_study(method={estimator.name!r})."
             )
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), np.errstate(invalid="ignore"):  # a spline's knots have no SD
             simulator = Simulator(encoded, _point(encoded, self._draws))
         simulator.assume(truth or {})
         # Sampling a model that needs quadrature is five to a hundred times slower than ML, whose
