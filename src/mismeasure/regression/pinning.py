@@ -30,10 +30,10 @@ def pinned(structure: Structure, rows: Rows, posterior: Gaussian) -> tuple[Array
     )
     readings = rows.readings[j]  # an exact value may lie on an edge, so it must not be rounded
     mean = jnp.where(readings.seen & (readings.noise == 0), readings.best, mean)
-    sd, bounds = safe_sqrt(variance), _bounds(structure, rows)
+    sd, (bounds, is_open) = safe_sqrt(variance), _bounds(structure, rows)
     log_weights, at = jnp.log(weights)[:, None], mean + sd * nodes[:, None]
-    if bounds is not None:
-        log_masses, at = _within(bounds[:-1, None], bounds[1:, None], mean, sd, nodes[:, None])
+    if len(bounds) > 2 or not is_open:
+        log_masses, at = _within(bounds[:, None], is_open, mean, sd, nodes[:, None])
         log_weights = log_masses + log_weights
     log_weights, at = (x.reshape(-1, len(mean)) for x in jnp.broadcast_arrays(log_weights, at))
     means, covariance = posterior.given(posterior.covariance[j], variance, at - mean)
@@ -45,8 +45,8 @@ def pinned(structure: Structure, rows: Rows, posterior: Gaussian) -> tuple[Array
     return log_weights, Gaussian([jnp.broadcast_to(each, at.shape) for each in means], covariance)
 
 
-def _bounds(structure: Structure, rows: Rows) -> Array | None:
-    """(end of a piece, row)."""
+def _bounds(structure: Structure, rows: Rows) -> tuple[Array, bool]:
+    """(end of a piece, row), and whether the last is infinite on every row, as the first is."""
     assert structure.pinned is not None
     part, edges = structure.measurements[structure.pinned], jnp.zeros(0)
     if structure.steps and rows.curves:
@@ -56,21 +56,29 @@ def _bounds(structure: Structure, rows: Rows) -> Array | None:
         readings = rows.readings[part.term]
         ceiling = jnp.where(readings.seen, 1e300, part.ceiling(readings))
         # Only the first of a person's rows holds their non-detect.
-        return jnp.minimum(bounds, ceiling[rows.leader] if structure.is_shared else ceiling)
-    return bounds if len(edges) else None
+        return jnp.minimum(bounds, ceiling[rows.leader] if structure.is_shared else ceiling), False
+    return bounds, True
 
 
 def _within(
-    lower: Array, upper: Array, mean: Array, sd: Array, nodes: np.ndarray
+    bounds: Array, is_open: bool, mean: Array, sd: Array, nodes: np.ndarray
 ) -> tuple[Array, Array]:
     """Each piece's log mass, and its nodes."""
-    scale = jnp.where(sd > 0, sd, 1)
-    low, high = (
-        (jnp.clip(end, mean - FURTHEST * scale, mean + FURTHEST * scale) - mean) / scale
-        for end in (lower, upper)
+    scale, lower, upper = jnp.where(sd > 0, sd, 1), bounds[:-1], bounds[1:]
+    ends = jnp.clip(
+        bounds[1 : len(bounds) - is_open], mean - FURTHEST * scale, mean + FURTHEST * scale
     )
-    side = jnp.where(low + high > 0, -1.0, 1.0)  # the lower tail keeps its digits
-    first, last = ndtr(jnp.where(side > 0, low, -high)), ndtr(jnp.where(side > 0, high, -low))
+    ends, padding = (ends - mean) / scale, ((1, int(is_open)), (0, 0), (0, 0))
+    # Each end's nearer tail keeps its digits, and serves the pieces on both sides of it.
+    tails = ndtr(jnp.where(ends > 0, -ends, ends))
+    tails = jnp.pad(tails, padding, constant_values=special.ndtr(-FURTHEST))
+    ends = jnp.pad(ends, padding, constant_values=(-FURTHEST, FURTHEST))
+    below, above = (jnp.where(near, tails, 1 - tails) for near in (ends <= 0, ends > 0))
+    side = jnp.where(ends[:-1] + ends[1:] > 0, -1.0, 1.0)
+    first, last = (
+        jnp.where(side > 0, below[:-1], above[1:]),
+        jnp.where(side > 0, below[1:], above[:-1]),
+    )
     mass, at = jnp.maximum(last - first, 1e-40), mean
     if len(nodes) > 1:
         at = mean + sd * side * ndtri(first + special.ndtr(nodes).clip(1e-12, 1 - 1e-12) * mass)
