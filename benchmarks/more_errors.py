@@ -142,7 +142,9 @@ def table(rng: Generator, rows: int) -> dict[str, np.ndarray]:
 
 
 def data_for(part: Part, rng: Generator, rows: int) -> pd.DataFrame:
-    columns = (table if "counts" in part.call else simulate)(rng, rows)
+    if "counts" in part.call:
+        return pd.DataFrame(table(rng, rows))
+    columns = simulate(rng, rows)
     return pd.DataFrame({name: own for name, own in columns.items() if name in part.formula})
 
 
@@ -177,7 +179,7 @@ def main() -> None:
     parser.add_argument("--sets", type=int, default=500)
     parser.add_argument("--rows", type=int, nargs="+")
     parser.add_argument("--method", default="bayes")
-    chosen = parser.parse_args()
+    chosen = parser.parse_intermixed_args()
     warnings.simplefilter("ignore")
     for rows in chosen.rows or ([400] if chosen.task == "coverage" else [400, 20_000]):
         unit = seconds(PARTS[LOGISTIC], rows, chosen.method) if chosen.task == "timing" else 0
