@@ -175,9 +175,10 @@ def agreement(case: Case, data: Data, expected: pd.DataFrame) -> dict[str, float
     fits = mm.sample_many(mm.Model.from_numpyro(case.model), copies).query("status == 'ok'")
     fits = fits.assign(variance=fits["sd"] ** 2, noise=fits["mcse"] ** 2)
     groups = fits.groupby([fits["dataset"] // COPIES, "parameter"])
-    found = groups[["estimate", "variance", "noise"]].mean().loc[expected.index]
+    found = groups[["estimate", "variance", "noise"]].mean().assign(count=groups.size())
+    found = found.reindex(expected.index)
     gaps = found["estimate"] - expected["estimate"]
-    z = gaps / np.sqrt(found["noise"] / groups.size() + expected["mcse"] ** 2)
+    z = gaps / np.sqrt(found["noise"] / found["count"] + expected["mcse"] ** 2)
     widths = np.sqrt(found["variance"]) / expected["sd"]
     return {
         "means compared": z.count(),

@@ -13,7 +13,6 @@ from benchmarks import own_models
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::mismeasure.ConvergenceWarning"),
-    pytest.mark.filterwarnings("ignore:Missing a plate statement"),
 ]
 RANDOM = np.random.default_rng(0)
 
