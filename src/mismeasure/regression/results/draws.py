@@ -97,7 +97,6 @@ class Draws:
         has_units = rows.leader is not None and not by_draw
         length = padded_length(count) if has_units else min(padded_length(count), ROWS_AT_ONCE)
         padded = take((self.flat(), *by_draw), np.minimum(np.arange(padded_length(size)), size - 1))
-        structure = dataclasses.replace(structure, units=0)  # each row of padding is one more
         call = batched(_over_draws, function, structure, width=1, alone=True)
         for first in range(0, count, length):
             places = np.arange(first, first + length)
