@@ -1,5 +1,7 @@
 """Random effects, counts and surveys: against R's lme4 and survey 4.1, and brute force."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pandas as pd
@@ -226,3 +228,27 @@ def test_default_priors_do_not_depend_on_where_time_starts():
         for origin in (0, 2000)
     )
     assert_same_posterior(late, early.loc[["x", "t", "sigma", "sd[id, t]"]])
+
+
+def test_censored_rows_taken_apart_give_the_sum_over_a_grid(float64):
+    frame = DATA[DATA.id < 18].assign(low=lambda d: d.y < -0.5, y=lambda d: d.y.clip(-0.5))
+    encoded = encode("Censored(y, left=low) ~ x + (1 + t | id)", frame, family="gaussian")
+    structure, data = (
+        encoded.structure.counting_units(encoded.batches[0].datasets),
+        prepared(encoded),
+    )
+    assert structure.censored_rows
+    structure = dataclasses.replace(structure, fineness=3)
+    values = Regression(structure).locate(np.full(6, 0.2), data)[0]
+    ours = jax.jit(likelihood.by_unit, static_argnums=(0, 1))(
+        structure, FINE_RULE, values, data.rows
+    )
+
+    (a, b), [sigma] = np.array(values["coefficients", -1]), np.array(values["sigma", -1])
+    normals = np.stack(np.meshgrid(GRID, GRID), -1).reshape(-1, 2)
+    effects, expected = normals @ np.reshape(values["effect_root", -1], (2, 2)).T, 0
+    for _, own in frame.groupby("id"):
+        z = ((own.y - a - b * own.x).to_numpy() - effects @ np.array([own.t**0, own.t])) / sigma
+        logs = np.where(own.low, special.log_ndtr(z), stats.norm.logpdf(z) - np.log(sigma))
+        expected += special.logsumexp(logs.sum(axis=1) + stats.norm.logpdf(normals).sum(axis=1))
+    assert ours.sum() == pytest.approx(expected + 36 * np.log(0.05), abs=1e-5)

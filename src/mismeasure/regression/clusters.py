@@ -22,7 +22,8 @@ Point = list[Array]  # each normal's value
 
 # By fineness, on each axis. Each is checked against the next.
 RULES = (Rule(5, 2), Rule(7, 3), Rule(15, 8), Rule(31, 15), Rule(61, 30))
-BINARY_RULES = (Rule(7, 2), Rule(11, 4), *RULES[2:])  # a few binary rows leave a skewed posterior
+# For binary rows, which leave a skewed posterior, and for so many units that small errors add up.
+FINER_RULES, MANY_UNITS = (Rule(7, 2), Rule(11, 4), *RULES[2:]), 500
 LEAST_WEIGHT = 1e-9  # of a corner of the grid
 
 
@@ -133,27 +134,24 @@ def _grid(order: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     return nodes[kept], (np.log(weights) + np.sum(nodes**2, axis=1) / 2)[kept]
 
 
+def integrate_quadratic(
+    log_terms: Callable[[Point], Array], unit: Array, units: int, size: int
+) -> tuple[Array, Laplace]:
+    """Each unit's log E exp(the sum of its rows' `log_terms`) in closed form, and its posterior."""
+    value, laplace, white = _newton(log_terms, [jnp.zeros(units)] * size, unit)
+    found = over_units(value, unit, units) + sum(each**2 for each in white) / 2 + laplace.log_width
+    return found, laplace._replace(peak=laplace.moved(white))
+
+
 def integrate(
     log_terms: Callable[[Point, Arguments], Array],
     arguments: Arguments,
-    leader: Array,
+    unit: Array,
+    units: int,
     size: int,
-    rule: Rule | None,
-    units: int = 0,
+    rule: Rule,
 ) -> Array:
-    """log E exp(the sum of a unit's `log_terms`), on its leading row, and 0 on the others.
-
-    With no `rule` the terms are quadratic, and it is a closed form. It is quicker if it is told
-    how many `units` there are at most.
-    """
-    leads = leader == jnp.arange(len(leader))
-    unit, units = ((jnp.cumsum(leads) - 1)[leader], units) if units else (leader, len(leader))
-    if rule is None:
-        origin = [jnp.zeros(units)] * size
-        value, laplace, white = _newton(lambda at: log_terms(at, arguments), origin, unit)
-        found = over_units(value, unit, units) + sum(x**2 for x in white) / 2 + laplace.log_width
-        return jnp.where(leads, found[unit], 0)
-
+    """Each unit's log E exp(the sum of its rows' `log_terms`), by nodes about its own peak."""
     # The integral does not depend on where the nodes lie, so neither need its gradient.
     constant = jax.lax.stop_gradient(arguments)
     laplace = _peaks(lambda at: log_terms(at, constant), unit, units, size, rule.newton_steps)
@@ -163,4 +161,4 @@ def integrate(
     terms = jax.lax.map(lambda at: log_terms(at, arguments), [x[:, unit] for x in points])
     terms = over_units(terms, unit, units) + log_weights[:, None] - sum(x**2 for x in points) / 2
     top, factor = Likelihood(terms).total()
-    return jnp.where(leads, Likelihood(top + laplace.log_width, factor).logged()[unit], 0)
+    return Likelihood(top + laplace.log_width, factor).logged()

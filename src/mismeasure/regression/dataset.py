@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mismeasure.laws import Numbers, Response
@@ -187,6 +189,14 @@ class Rows(NamedTuple):
     @property
     def leads(self) -> Numbers:
         return self.leader == np.arange(self.leader.shape[-1])
+
+    def only(self, chosen: Numbers, room: int) -> tuple[Numbers, "Rows"]:
+        """The places of one data set's `chosen` rows, and those rows, padded to `room`."""
+        [index] = jnp.nonzero(chosen, size=room)
+        own = jax.tree.map(
+            lambda x: x[..., index] if x.shape[-1] > 1 else x, self._replace(curves=None)
+        )
+        return index, own._replace(curves=self.curves).without(jnp.arange(room) >= chosen.sum())
 
     def without(self, dropped: Numbers) -> "Rows":
         """With these rows unused, and saying nothing of how often a category is misread."""

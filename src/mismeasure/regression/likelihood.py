@@ -7,6 +7,7 @@ outcome's, summed over the components. Where rows share random effects or true v
 integrated out of the product over each unit's rows.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -17,7 +18,7 @@ import numpy as np
 from jax import Array
 
 from mismeasure.engine.batching import batch_size, take
-from mismeasure.laws import Numbers
+from mismeasure.laws import Numbers, Response
 from mismeasure.posterior.parameters import Values
 from mismeasure.regression import clusters, pinning, quadrature
 from mismeasure.regression.dataset import Rows, combine
@@ -274,7 +275,7 @@ def by_unit(
         found = _over_all(over_components(structure, values, rows, each, outcome))
         found = jnp.where(rows.leads, found, 0)
     else:
-        found = _integrate_units(structure, *cluster_integrand(structure, rule, values, rows))
+        found = _of_cluster(structure, rule, values, rows)
     if isinstance(log_jacobian, float):
         return found
     return found + clusters.over_units(counts * log_jacobian, rows.leader)
@@ -289,10 +290,53 @@ class UnitIntegrand(NamedTuple):
     size: int
 
 
-def _integrate_units(structure: Structure, *integrand: Any) -> Array:
-    rules = clusters.BINARY_RULES if structure.outcome.is_binary else clusters.RULES
-    rule = rules[structure.fineness] if structure.needs_unit_integral else None
-    return clusters.integrate(*integrand, rule, structure.units)  # type: ignore[call-arg]
+def _numbered(structure: Structure, rows: Rows) -> tuple[Array, int]:
+    """Each row's unit, and how many there may be."""
+    if not structure.units:
+        return rows.leader, len(rows.leader)
+    return (jnp.cumsum(rows.leads) - 1)[rows.leader], structure.units
+
+
+def _unit_rule(structure: Structure) -> Rule:
+    is_harder = structure.outcome.is_binary or structure.units > clusters.MANY_UNITS
+    return (clusters.FINER_RULES if is_harder else clusters.RULES)[structure.fineness]
+
+
+def _integrate_units(structure: Structure, integrand: UnitIntegrand, rows: Rows) -> Array:
+    (log_terms, arguments, _, size), (unit, units) = integrand, _numbered(structure, rows)
+    if structure.needs_unit_integral:
+        found = clusters.integrate(log_terms, arguments, unit, units, size, _unit_rule(structure))
+    else:
+        found, _ = clusters.integrate_quadratic(
+            lambda x: log_terms(x, arguments), unit, units, size
+        )
+    return jnp.where(rows.leads, found[unit], 0)
+
+
+def _of_cluster(structure: Structure, rule: Rule, values: Values, rows: Rows) -> Array:
+    """Exact Gaussian rows give each cluster a normal posterior. Only the others then need nodes."""
+    if not (room := structure.censored_rows):
+        return _integrate_units(structure, cluster_integrand(structure, rule, values, rows), rows)
+    (unit, units), is_exact = _numbered(structure, rows), rows.response.is_exact
+    plain = dataclasses.replace(structure, outcome=structure.outcome.uncensored())
+    response = Response(jnp.where(is_exact, rows.response.lower, 0))
+    exact = cluster_integrand(
+        plain, rule, values, rows.without(~is_exact)._replace(response=response)
+    )
+    found, posterior = clusters.integrate_quadratic(
+        lambda point: exact.log_terms(point, exact.arguments), unit, units, exact.size
+    )
+    index, own = rows.only(rows.used & ~is_exact, room)
+    rest = cluster_integrand(structure, rule, values, own)
+    found += clusters.integrate(
+        lambda point, given: rest.log_terms(given[0].at(point), given[1]),
+        (jax.tree.map(lambda each: each[unit[index]], posterior), rest.arguments),
+        unit[index],
+        units,
+        rest.size,
+        _unit_rule(structure),
+    )
+    return jnp.where(rows.leads, found[unit], 0)
 
 
 def cluster_integrand(
@@ -354,7 +398,7 @@ def person_integrand(
 def _of_person(structure: Structure, values: Values, component: Component) -> Likelihood:
     integrand, rows = person_integrand(structure, values, component), component.rows
     if integrand.size:
-        found = _integrate_units(structure, *integrand)
+        found = _integrate_units(structure, integrand, rows)
     else:
         found = clusters.over_units(integrand.log_terms([], integrand.arguments), rows.leader)
     return Likelihood(component.log_weight + found)

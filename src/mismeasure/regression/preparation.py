@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -80,14 +79,10 @@ def room_for_non_detects(structure: Structure, batch: Dataset) -> int:
 
 def _take_apart(rows: Rows, term: int, room: int) -> tuple[Rows, Rows]:
     below = rows.readings[term].non_detects.any(axis=0)
-    [index], real = jnp.nonzero(below, size=room), jnp.arange(room) < below.sum()
-    own = jax.tree.map(
-        lambda x: x[..., index] if x.shape[-1] > 1 else x, rows._replace(curves=None)
-    )
-    readings = list(own.readings)
+    _, own = rows.only(below, room)
+    readings, real = list(own.readings), jnp.arange(room) < below.sum()
     readings[term] = readings[term]._replace(non_detects=readings[term].non_detects * real)
-    own = own._replace(readings=tuple(readings), curves=rows.curves)
-    return rows.without(below), own.without(~real)
+    return rows.without(below), own._replace(readings=tuple(readings))
 
 
 def _means(structure: Structure, rows: Rows, design: Array, offset: Array) -> Means | None:

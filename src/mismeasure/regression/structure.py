@@ -62,6 +62,7 @@ class Structure:
     ridge: Ridge | None = None
     fineness: int = 2  # of the sums over a pinned true value and over a unit's effects
     units: int = 0  # the most that a data set has, where a batch has been counted
+    censored_rows: int = 0  # likewise, if it pays to integrate its other rows in closed form
 
     @property
     def errors(self) -> list[Measurement | DiscreteError]:
@@ -139,7 +140,14 @@ class Structure:
     def counting_units(self, batch: Dataset) -> "Structure":
         if not self.is_grouped:
             return self
-        return dataclasses.replace(self, units=padded_length(int(batch.rows.leads.sum(1).max())))
+        rows, room = batch.rows, 0
+        is_normal = self.outcome.has_closed_form and self.is_straight and self.components == 1
+        if is_normal and self.needs_unit_integral and not self.is_shared:
+            step = rows.used.shape[1] // 8
+            room = (int((rows.used & ~rows.response.is_exact).sum(1).max()) // step + 1) * step
+            room *= room <= 6 * step
+        units = padded_length(int(rows.leads.sum(1).max()))
+        return dataclasses.replace(self, units=units, censored_rows=room)
 
     def without_limit(self) -> "Structure":
         """The model of the rows that have no non-detect."""

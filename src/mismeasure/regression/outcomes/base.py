@@ -116,6 +116,9 @@ class Outcome(Part, Protocol):
         """A number that orders the outcomes, where it is not the score of an intercept."""
         return None
 
+    def uncensored(self) -> Self:
+        return self
+
     def simplified(self) -> Self:
         """The family that the tests of assumptions fit."""
         return self

@@ -47,6 +47,9 @@ class LocationScale(Outcome, Times):
         super().configured(dataclasses.replace(left, kind="plain"), effects)
         return dataclasses.replace(self, censoring=left.censoring, truncated="entry" in left.parts)
 
+    def uncensored(self) -> Self:
+        return dataclasses.replace(self, censoring=Censoring())
+
     def read(self, left: LeftSide, table: Table) -> Response:
         if not self.is_positive:
             return read_bounds(left, table)
