@@ -24,7 +24,6 @@ Point = list[Array]  # each normal's value
 RULES = (Rule(5, 2), Rule(7, 3), Rule(15, 8), Rule(31, 15), Rule(61, 30))
 # For binary rows, which leave a skewed posterior, and for so many units that small errors add up.
 FINER_RULES, MANY_UNITS = (Rule(7, 2), Rule(11, 4), *RULES[2:]), 500
-LEAST_WEIGHT = 1e-9  # of a corner of the grid
 
 
 class Laplace(NamedTuple):
@@ -130,7 +129,7 @@ def _grid(order: int, size: int) -> tuple[np.ndarray, np.ndarray]:
         np.array(list(itertools.product(each, repeat=size))) for each in nodes_and_weights(order)
     )
     weights = weights.prod(axis=1)
-    kept = weights > (LEAST_WEIGHT if size > 1 else 0)
+    kept = weights > (size > 1) * 10.0 ** -(order + 1)  # the corners add nothing
     return nodes[kept], (np.log(weights) + np.sum(nodes**2, axis=1) / 2)[kept]
 
 

@@ -22,7 +22,6 @@ from mismeasure.laws import Numbers, Response
 from mismeasure.posterior.parameters import Values
 from mismeasure.regression import clusters, pinning, quadrature
 from mismeasure.regression.dataset import Rows, combine
-from mismeasure.regression.measurement.base import Measurement
 from mismeasure.regression.outcomes.base import Likelihood
 from mismeasure.regression.outcomes.location_scale import SIGMA
 from mismeasure.regression.parts import COEFFICIENTS, Gaussian, safe_sqrt
@@ -251,7 +250,7 @@ def with_outcome_read(
 
     Also each row's log Jacobian.
     """
-    if not isinstance(part := structure.outcome_error, Measurement):
+    if not (part := structure.outcome_measurement):
         return values, rows, 0.0
     reading, variance, log_jacobian = part.as_outcome(values, rows)
     values = values | {SIGMA: jnp.sqrt(values[SIGMA][0] ** 2 + variance)[None]}

@@ -123,6 +123,11 @@ class Structure:
         return next((each for each in self.errors if each.of_outcome), None)
 
     @property
+    def outcome_measurement(self) -> Measurement | None:
+        """The outcome's error, if that is continuous."""
+        return next((each for each in self.measurements if each.of_outcome), None)
+
+    @property
     def is_grouped(self) -> bool:
         """Whether a unit may have several rows."""
         return bool(self.effects) or self.is_shared

@@ -26,8 +26,6 @@ from mismeasure.regression.estimators.maximum_likelihood import with_influence
 from mismeasure.regression.examination import validation_weights
 from mismeasure.regression.individuals import written_out
 from mismeasure.regression.latent import expected_design
-from mismeasure.regression.measurement.base import Measurement
-from mismeasure.regression.measurement.discrete import DiscreteError
 from mismeasure.regression.model import Regression
 from mismeasure.regression.preparation import prepare
 from mismeasure.regression.refitting import refitter_for
@@ -76,7 +74,7 @@ def _calibrate(structure: Structure, dataset: Dataset) -> wald.Point:
         return expected_design(model.at_fineness, model.unpack(reported, data), rows)
 
     def corrected(reported: Array) -> Refitter:
-        if not isinstance(part := structure.outcome_error, Measurement):
+        if not (part := structure.outcome_measurement):
             return as_read
         return as_read.with_outcome(part.as_outcome(model.unpack(reported, data), rows)[0])
 
@@ -114,7 +112,7 @@ class Calibration(Estimator):
     def obstacle(self, structure: Structure, whole: Dataset) -> str | None:
         if structure.is_differential:
             return "method='calibration' needs error that ignores the outcome. Use bayes or ml."
-        if isinstance(structure.outcome_error, DiscreteError):
+        if structure.outcome_error and not structure.outcome_measurement:
             return "method='calibration' cannot correct a misclassified outcome. Use bayes or ml."
         return super().obstacle(structure, whole)
 
