@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,9 @@ from mismeasure.regression.results.draws import NORMAL_DRAWS, Draws, some_rows
 from mismeasure.regression.results.steps import StepBaseline
 from mismeasure.regression.structure import Structure
 
+if TYPE_CHECKING:
+    from mismeasure.regression.results.fit import RegressionFit
+
 GROUPS = ("known", "new", "population")
 
 
@@ -35,7 +39,7 @@ class Predictions:
     _estimator: Estimator
     _baseline: StepBaseline
     groups: pd.Index
-    _refit: Callable[[str], "Predictions"]
+    _refit: Callable[[str], "RegressionFit"]
     _draw_groups: Callable[..., tuple[Draws, Truth]]
 
     def predict(
