@@ -2,6 +2,7 @@
 
 Both are timed in CPU seconds a fit, with warm-up and without compilation. NumPyro's time is scaled
 to a smallest bulk ESS of 1,000, and leaves out summaries. Its draws also check our posterior.
+More `--draws` sharpen that check, but understate the cost of NumPyro's warm-up.
 """
 
 import argparse
@@ -204,7 +205,7 @@ def compare(case: Case, draws: int) -> dict[str, float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(CASES))
-    parser.add_argument("--draws", type=int, default=5000, help="in each of NumPyro's chains")
+    parser.add_argument("--draws", type=int, default=1000, help="in each of NumPyro's chains")
     arguments = parser.parse_args()
     for name in arguments.models or CASES:
         figures = compare(CASES[name], arguments.draws)
