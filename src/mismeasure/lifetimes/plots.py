@@ -35,7 +35,7 @@ def steps(
     times: Sequence[float] | None,
 ) -> Figure:
     """`column` is "survival", which falls from 1, or "incidence", which rises from 0."""
-    ticks, limits = _ticks(lifetimes, times)
+    ticks, limits = time_ticks(lifetimes, times)
     falls, count = column == "survival", len(lifetimes.labels)
     below = _LINE * (count + 1.5) * (at_risk and count <= MOST_COUNTED)
     width = 6.4 if len(panels) == 1 else 4.8
@@ -46,7 +46,7 @@ def steps(
         axis.set(title=plots.plain(title), xticks=ticks, xlim=limits)
         axis.set_xlabel(plots.plain(lifetimes.time_name))
         if below:
-            _count(axis, lifetimes, ticks)
+            count_at_risk(axis, lifetimes, ticks)
     top = 1.02 if falls else min(1.02, max(axis.get_ylim()[1] for axis in axes))
     for axis in axes:
         axis.set_ylim(0, top)
@@ -56,7 +56,7 @@ def steps(
     return figure
 
 
-def _ticks(
+def time_ticks(
     lifetimes: Lifetimes, times: Sequence[float] | None
 ) -> tuple[np.ndarray, tuple[float, float]]:
     first, last = max(lifetimes.entry.min(), 0), lifetimes.exit.max()
@@ -86,7 +86,7 @@ def _draw(axis: Axes, own: Lifetimes, curve: Curve, column: str, place: int) -> 
         axis.plot(lost, height[np.searchsorted(times, lost, side="right") - 1], "|", color=colour)
 
 
-def _count(axis: Axes, lifetimes: Lifetimes, ticks: np.ndarray) -> None:
+def count_at_risk(axis: Axes, lifetimes: Lifetimes, ticks: np.ndarray) -> None:
     def write(text: str, x: float, row: int, align: str, colour: str, shift: float = 0) -> None:
         """Under the axis, at a time or, if it is not centred, at the axis's left end."""
         axis.annotate(

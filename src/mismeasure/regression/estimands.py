@@ -36,14 +36,14 @@ class Estimands(NamedTuple):
         summary = np.full((count, len(self.functions), statistics), np.nan)
         for i in np.flatnonzero(~np.isnan(found.summary[:, shown, 0]).any(axis=1)):
             if found.posterior:
-                values = self._evaluate(names, found.posterior.draws[i][shown])
+                values = self.evaluate(names, found.posterior.draws[i][shown])
                 summary[i] = diagnostics.summarise(values, self.level)
                 continue
             draws = Draws.around(take(found.point, i), scales, found.priors, self.level)
-            summary[i] = draws.summarise(self._evaluate(names, draws.flat().T[shown]).T)
+            summary[i] = draws.summarise(self.evaluate(names, draws.flat().T[shown]).T)
         return summary
 
-    def _evaluate(self, names: Sequence[str], draws: np.ndarray) -> np.ndarray:
+    def evaluate(self, names: Sequence[str], draws: np.ndarray) -> np.ndarray:
         values, parameters = [], dict(zip(names, draws, strict=True))
         for name, function in self.functions.items():
             if name in parameters:

@@ -175,7 +175,7 @@ def _draw_people(structure: Structure, values: Values, rows: Rows, key: Array) -
     choosing, drawing, *keys = jax.random.split(key, 4)
     chosen = jnp.zeros(len(rows.used), int)
     if structure.components > 1:
-        each = functools.partial(likelihood._of_person, structure, values)
+        each = functools.partial(likelihood.of_person, structure, values)
         chances = likelihood.over_components(structure, values, rows, each, True).logged()
         chosen = jax.random.categorical(choosing, chances, 0)[rows.leader]
     component = _chosen(structure, values, rows, chosen, True)

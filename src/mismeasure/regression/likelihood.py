@@ -270,7 +270,7 @@ def by_unit(
         found = _over_all(over_components(structure, values, rows, each, outcome)) + log_jacobian
         return jnp.where(rows.leads, found, 0) if structure.is_shared else counts * found
     if structure.is_shared:
-        each = functools.partial(_of_person, structure, values)
+        each = functools.partial(of_person, structure, values)
         found = _over_all(over_components(structure, values, rows, each, outcome))
         found = jnp.where(rows.leads, found, 0)
     else:
@@ -394,7 +394,7 @@ def person_integrand(
     return UnitIntegrand(log_terms, arguments, rows.leader, len(loadings) + has_own)
 
 
-def _of_person(structure: Structure, values: Values, component: Component) -> Likelihood:
+def of_person(structure: Structure, values: Values, component: Component) -> Likelihood:
     integrand, rows = person_integrand(structure, values, component), component.rows
     if integrand.size:
         found = _integrate_units(structure, integrand, rows)

@@ -16,7 +16,6 @@ from mismeasure.posterior.parameters import Values
 from mismeasure.regression import clusters, latent, likelihood, population, shared_values
 from mismeasure.regression.dataset import Rows
 from mismeasure.regression.latent import Truth
-from mismeasure.regression.measurement.base import Measurement
 from mismeasure.regression.outcomes.location_scale import SIGMA
 from mismeasure.regression.quadrature import Rule
 from mismeasure.regression.structure import Structure
@@ -137,9 +136,9 @@ def completed(structure: Structure, values: Values, rows: Rows, key: Array) -> A
     eta, error = truth.predictor(structure, values, rows), structure.outcome_error
     if error is None:
         return structure.outcome.complete(outcome, values, eta, rows.response)
-    if not isinstance(error, Measurement):
+    if not (part := structure.outcome_measurement):
         return truth.state[-1]
-    reading, variance, _ = error.as_outcome(values, rows)
+    reading, variance, _ = part.as_outcome(values, rows)
     share = variance / (variance + values[SIGMA][0] ** 2)
     noise = jnp.sqrt(share) * values[SIGMA][0] * jax.random.normal(outcome, eta.shape)
     return reading + share * (eta - reading) + noise

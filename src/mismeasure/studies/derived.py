@@ -61,7 +61,7 @@ class FromDraws(Analysis):
         for i, draws in enumerate(found.draws):
             if draws is not None:
                 names = list(itertools.compress(found.parameters, found.reported[i]))
-                derived = self.estimands._evaluate(names, np.array(draws))
+                derived = self.estimands.evaluate(names, np.array(draws))
                 with np.errstate(all="ignore"):
                     summary[i] = diagnostics.summarise(derived, self.estimands.level)
                 found.draws[i] = np.concatenate([draws, derived]) if keep_draws else None

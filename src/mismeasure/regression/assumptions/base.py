@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mismeasure.regression.examination import Examination
 
 OUTCOME = "the outcome"  # stands for its column in `Assumption.wider`
+InSurvey = Literal["unweighted", "weighted", "untested"]
 
 
 class Needs(Protocol):
@@ -52,7 +53,7 @@ class Assumption:
     of_family: ClassVar[bool] = False
     of_every_row: ClassVar[bool] = False  # else it looks at one of each person's rows
     # Under a survey's design: made on the rows as they are, made with the design, or not made.
-    in_survey: ClassVar[Literal["unweighted", "weighted", "untested"]] = "unweighted"
+    in_survey: ClassVar[InSurvey] = "unweighted"
     rescales: ClassVar[bool] = False  # whether the wider model's own parameters have other units
 
     term: int = -1

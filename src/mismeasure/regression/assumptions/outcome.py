@@ -5,7 +5,7 @@ too, so each test allows for as much of that as the readings leave possible.
 """
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,14 @@ from jax import Array
 from jax.scipy.special import xlogy
 
 from mismeasure.laws import Response
-from mismeasure.regression.assumptions.base import Assumption, Needs, Test, centred, variance_ratio
+from mismeasure.regression.assumptions.base import (
+    Assumption,
+    InSurvey,
+    Needs,
+    Test,
+    centred,
+    variance_ratio,
+)
 from mismeasure.regression.dataset import mean_over
 
 if TYPE_CHECKING:
@@ -26,7 +33,8 @@ EDGES = np.array([-1.4, -0.7, 0, 0.7, 1.4, 2.5])  # of bins, in SDs of the event
 
 class OfFamily(Assumption):
     of_family = of_every_row = True
-    in_survey = "untested"  # sampling by outcome changes its shape, and clusters its spread
+    # Sampling by outcome changes its shape, and clusters change its spread.
+    in_survey: ClassVar[InSurvey] = "untested"
 
     def applies(self, needs: type[Needs]) -> bool:
         return True

@@ -41,7 +41,7 @@ def _without_outcome(structure: Structure, dataset: Dataset) -> Dataset:
     return dataset._replace(priors=dataclasses.replace(dataset.priors, limits=limits), pattern=None)
 
 
-def _two_phase(structure: Structure, dataset: Dataset) -> tuple[Dataset, Rows]:
+def for_each_step(structure: Structure, dataset: Dataset) -> tuple[Dataset, Rows]:
     """The data for the first step, and the rows for the second."""
     rows = dataset.rows
     if (weights := validation_weights(structure, dataset)) is None:
@@ -64,7 +64,7 @@ def _two_phase(structure: Structure, dataset: Dataset) -> tuple[Dataset, Rows]:
 
 def _calibrate(structure: Structure, dataset: Dataset) -> wald.Point:
     model = Regression(structure, with_priors=False, with_outcome=False, fineness=1)
-    weighted, rows = _two_phase(structure, dataset)
+    weighted, rows = for_each_step(structure, dataset)
     data = prepare(structure, 0, _without_outcome(structure, weighted))
     first, influence = wald.Point(jnp.zeros(0), jnp.zeros((0, 0)), jnp.asarray(Status.OK)), None
     if len(model.start(data)):  # with Berkson error of known size there is nothing to estimate

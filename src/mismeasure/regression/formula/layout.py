@@ -264,7 +264,7 @@ class Layout:
         changes = self.changes(frame, columns)
         own = design.of(columns if changes is None else columns + changes.sum(axis=0))
         people, everyone = summarise(own), np.ones((1, len(frame)), bool)
-        varies = ~np.isclose(people, own, rtol=1e-9, atol=0).all(axis=1)
+        varies = np.sum(~np.isclose(people, own, rtol=1e-9, atol=0), axis=1) > 0
         # Far from zero, a summary that is only rounding is seen to be constant.
         people = people + varies[:, None] * np.abs(own).max(axis=1, keepdims=True)
         kept, placed = list(np.flatnonzero(~varies)), list(design.columns)

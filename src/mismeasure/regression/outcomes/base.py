@@ -61,6 +61,17 @@ class Outcome(Part, Protocol):
     has_intercept: ClassVar[bool] = True  # else its own parameters hold one
     goes_by_row: ClassVar[bool] = True  # whether a row is read with no look at the others
 
+    @property
+    def labels(self) -> tuple[Hashable, ...]:
+        """Of its categories, where a response is the number of one."""
+        return ()
+
+    @property
+    def scores(self) -> np.ndarray:
+        """Those categories as numbers: their own, or else 1, 2 and so on."""
+        is_text = any(isinstance(each, str) for each in self.labels)
+        return np.arange(1.0, len(self.labels) + 1) if is_text else np.array(self.labels, float)
+
     def read(self, left: LeftSide, table: Table) -> Response:
         """With NaN in `lower` where a row has no outcome."""
 
@@ -131,7 +142,7 @@ class Outcome(Part, Protocol):
     @property
     def categories(self) -> int:
         """How many it has, if the response is the number of one."""
-        return 2 * self.is_binary
+        return len(self.labels) or 2 * self.is_binary
 
     def starts(self, guess: Guess, residual_sd: Array) -> Starts:
         """Of its own parameters, given the working response's residual SD."""

@@ -120,9 +120,9 @@ class Cox(Outcome):
         distinct = sets.event & (sets.start == jnp.arange(len(time)))
         counts = jnp.sum(member[:, sets.order] & distinct, axis=1, keepdims=True)
         shares = (1 + np.cos(np.linspace(0, np.pi, self.knots - 1))) / 2
-        ranks = jnp.cumsum(counts, axis=0) - counts + shares * (counts - 1)
+        ranks = jnp.cumsum(counts, axis=0) - counts + jnp.round(shares * (counts - 1))
         descending = time[jnp.nonzero(distinct, size=len(time))[0]]
-        knots = jnp.interp(ranks, jnp.arange(len(time)), descending)
+        knots = descending[ranks.astype(int)]
         last = jnp.max(jnp.where(member & rows.used, sets.by_row(time), -jnp.inf), axis=1)
         knots = jnp.column_stack([knots, last])
         knots = knots[:, :1] + jnp.cumsum(jnp.diff(knots, prepend=knots[:, :1]).clip(1e-6), axis=1)
@@ -132,7 +132,10 @@ class Cox(Outcome):
         if response.entry is not None:
             followed = jnp.maximum(followed - jnp.exp(response.entry), 0)
         level = jnp.log((weights @ (1.0 * sets.by_row(sets.event))) / (weights @ followed)) + middle
-        sd = CHANGE_SD * jnp.hypot(1, 1.5 * jnp.diff(knots))
+        # With few distinct times some knots coincide, and the hazard must not jump there.
+        sd = jnp.where(
+            jnp.diff(knots) > 2e-6, CHANGE_SD * jnp.hypot(1, 1.5 * jnp.diff(knots)), 1e-3
+        )
         sd = sd.at[:, -1].set(0.01 + TAIL_SD * jnp.tanh(5 * jnp.diff(knots)[:, -1])).ravel()
         prior = DefaultPrior(distributions.Normal, (0.0, sd))
         return response, {

@@ -44,10 +44,6 @@ class Ordinal(Outcome):
             )
         return dataclasses.replace(self, labels=found)
 
-    @property
-    def categories(self) -> int:
-        return len(self.labels)
-
     def read(self, left: LeftSide, table: Table) -> Response:
         return Response(numbered(left.parts["value"], self.labels, table))
 
@@ -84,12 +80,6 @@ class Ordinal(Outcome):
 
     def ranking(self, rows: Rows) -> Array:
         return rows.response.lower
-
-    @property
-    def scores(self) -> np.ndarray:
-        """The categories as numbers: their own, or else 1, 2 and so on."""
-        is_text = any(isinstance(each, str) for each in self.labels)
-        return np.arange(1.0, len(self.labels) + 1) if is_text else np.array(self.labels, float)
 
     def predict(self, values: Values, expect: Expectation) -> Array:
         """The mean of the `scores`."""

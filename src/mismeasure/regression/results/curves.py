@@ -191,9 +191,9 @@ class TimeSummaries:
             counts = 1 if rows.counts is None else rows.counts[rows.used].astype(int)
             columns = (np.repeat(x, counts) for x in (exit_, entry, event, group, 0 * group))
             lifetimes = Lifetimes(*columns, labels, [], "time", "")  # type: ignore[call-arg, arg-type]
-            ticks = lifetime_plots._ticks(lifetimes, None)[0]
+            ticks = lifetime_plots.time_ticks(lifetimes, None)[0]
             axis.set_xticks(ticks)
-            lifetime_plots._count(axis, lifetimes, ticks)
+            lifetime_plots.count_at_risk(axis, lifetimes, ticks)
         title = f"Fitted curves with {percent(self.level)} bands"
         title += ", and Kaplan–Meier dotted" if is_plain else ""
         axis.set(xlabel="time", ylabel="survival", ylim=(0, 1.02), title=title)

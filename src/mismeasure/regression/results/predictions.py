@@ -19,7 +19,6 @@ from mismeasure.regression.estimators.wald import STATISTICS
 from mismeasure.regression.formula.encoded import Encoded
 from mismeasure.regression.formula.new_rows import NewRows, read_new_rows
 from mismeasure.regression.latent import Truth
-from mismeasure.regression.outcomes.ordinal import Ordinal
 from mismeasure.regression.random_effects import ROOT
 from mismeasure.regression.results.draws import NORMAL_DRAWS, Draws, some_rows
 from mismeasure.regression.results.steps import StepBaseline
@@ -69,7 +68,7 @@ class Predictions:
         if group is not None and one_of("group", group, GROUPS) and not effects:
             raise InputError("This fit has no random effects. Leave out group=.")
         outcome, as_recorded = structure.outcome, not self._estimator.models_error
-        if flag("by_category", by_category) and not isinstance(outcome, Ordinal):
+        if flag("by_category", by_category) and not outcome.labels:
             raise InputError("by_category= is for the ordinal family.")
         grouping = effects.grouping if effects and group in (None, "known") else None
         new = read_new_rows(self._encoded, new_data, given, as_recorded, grouping)
@@ -81,7 +80,7 @@ class Predictions:
             raise InputError(f"For group='known', the new data need the column {grouping!r}.")
 
         function = predictive.chances if by_category else predictive.prediction
-        categories = outcome.labels if by_category and isinstance(outcome, Ordinal) else (None,)
+        categories = outcome.labels if by_category else (None,)
         found = np.full((len(new.rows.used), len(categories), len(STATISTICS)), np.nan)
         for places, own in self._predictions(function, new, group):
             found[places] = own

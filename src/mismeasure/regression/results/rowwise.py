@@ -18,7 +18,6 @@ from mismeasure.regression.formula.encoded import Encoded
 from mismeasure.regression.formula.terms import Discrete
 from mismeasure.regression.individuals import written_out
 from mismeasure.regression.model import Regression
-from mismeasure.regression.outcomes.ordinal import Ordinal
 from mismeasure.regression.results.draws import MOST_CELLS, Draws
 from mismeasure.regression.results.groups import Units, spells_of
 
@@ -73,7 +72,7 @@ class RowSummaries:
         )
 
     def _in_own_units(self, outcomes: np.ndarray) -> pd.DataFrame:
-        if isinstance(outcome := self._encoded.structure.outcome, Ordinal):
+        if (outcome := self._encoded.structure.outcome).labels:
             return self._labelled(outcomes, outcome.labels)
         logged = outcome.is_positive
         with np.errstate(over="ignore"):
@@ -236,7 +235,7 @@ class RowSummaries:
         rows, draws = self._rows_to_check()
         observed = self._over_rows((predictive.completed,), draws, seed, rows=rows)
         replicated = self._over_rows((predictive.replicated,), draws, seed + 1, rows=rows)
-        if isinstance(outcome := self._encoded.structure.outcome, Ordinal):
+        if (outcome := self._encoded.structure.outcome).labels:
             observed, replicated = (outcome.scores[x.astype(int)] for x in (observed, replicated))
         return _compare(observed, replicated, list(_STATISTICS), self.level)
 

@@ -21,7 +21,7 @@ from mismeasure.engine.batching import take
 from mismeasure.errors import InputError
 from mismeasure.regression import latent, sandwich
 from mismeasure.regression.dataset import Dataset, Rows, mean_over
-from mismeasure.regression.estimators.calibration import _two_phase
+from mismeasure.regression.estimators.calibration import for_each_step
 from mismeasure.regression.formula.encoded import Encoded
 from mismeasure.regression.individuals import written_out
 from mismeasure.regression.refitting import recorded_design
@@ -173,7 +173,7 @@ def _sums(
     structure: Structure, corrects: bool, dataset: Dataset, estimate: Array
 ) -> tuple[Hazards, Array, Array, Array]:
     """With the mean η, and by place the gradient of η and its means over the risk sets."""
-    rows = _two_phase(structure, dataset)[1] if corrects else dataset.rows
+    rows = for_each_step(structure, dataset)[1] if corrects else dataset.rows
 
     def log_risk(vector: Array) -> Array:
         """log E exp(η) given the readings, so that the baseline is that of the true values."""
