@@ -40,7 +40,7 @@ PARTS = {
     "outcome-replicates": Part("me(y1, y2) ~ x + z", "x", 0.5),
     "outcome-sd": Part("me(y1, sd=0.6) ~ x + z", "sigma", 1),
     "outcome-calibrated": Part("me(said, reference=y_v, error='calibrated') ~ x + z", "x", 0.5),
-    "outcome-by": Part("me(told, reference=y_v, error='calibrated', by=b) ~ x + b", "b", 0),
+    "outcome-by": Part("me(told, reference=y_v, error='calibrated', by=b) ~ x + z + b", "b", 0),
     "outcome-multiplicative": Part(
         "me(exp(y1), exp(y2), error='multiplicative') ~ x + z", "x", 0.5, LOGNORMAL
     ),
@@ -181,7 +181,7 @@ def main() -> None:
     parser.add_argument("--method", default="bayes")
     chosen = parser.parse_intermixed_args()
     warnings.simplefilter("ignore")
-    for rows in chosen.rows or ([400] if chosen.task == "coverage" else [400, 20_000]):
+    for rows in chosen.rows or ([400] if chosen.task == "coverage" else [400, 5000]):
         unit = seconds(PARTS[LOGISTIC], rows, chosen.method) if chosen.task == "timing" else 0
         for name in chosen.names or PARTS:
             started = time.process_time()
