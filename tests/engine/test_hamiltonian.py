@@ -119,3 +119,8 @@ def assert_the_slopes_tail_is_reached(sampler, fits):
 @pytest.mark.filterwarnings("ignore::mismeasure.ConvergenceWarning")
 def test_a_tail_too_narrow_for_the_usual_steps_is_reached():
     assert_the_slopes_tail_is_reached("hmc", 12)
+
+
+@pytest.mark.filterwarnings("ignore::mismeasure.ConvergenceWarning")
+def test_the_default_sampler_reaches_a_tail_that_no_proposal_does():
+    assert_the_slopes_tail_is_reached("auto", 12)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mismeasure.engine import linalg
 from mismeasure.engine.base import Model, Status
 from mismeasure.engine.batching import map_within_memory
 from mismeasure.posterior.parameters import Values
@@ -27,6 +28,8 @@ from mismeasure.regression.structure import PINNED_ORDERS, Structure
 QUADRATURE_TOLERANCE = 0.05  # half of what is allowed, since the finer rule has an error too
 # When the unseen part of η has this SD, it drowns the logistic noise: the likelihood is level.
 RUNAWAY_SPREAD = 12.0
+# How far `_hidden_collinearity` may range over the draws. Past 1.5, a fit can miss half an SD.
+FUNNEL_RANGE = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,8 +150,12 @@ class Regression(Model):
         return sum(densities, jnp.zeros(()))
 
     def audit(self, reported: Array, data: Prepared) -> Array:
+        shape = jnp.asarray(Status.OK)
+        if self.with_priors and len(data.coordinates.attenuations) > 1:
+            hidden = jax.vmap(lambda own: self._hidden_collinearity(own, data))(reported)
+            shape = jnp.where(jnp.ptp(hidden) < FUNNEL_RANGE, Status.OK, Status.FUNNEL)
         if not self.structure.needs_quadrature:
-            return jnp.asarray(Status.OK)
+            return shape
         finer = dataclasses.replace(self, fineness=self.fineness + 1)
 
         def examine(vector: Array) -> tuple[Array, Array]:
@@ -157,8 +164,27 @@ class Regression(Model):
             return error, self._has_run_away(values, data)
 
         errors, runaway = map_within_memory(examine, reported, finer.work(data))
-        status = jnp.where(jnp.ptp(errors) < QUADRATURE_TOLERANCE, Status.OK, Status.INEXACT)
+        status = jnp.where(jnp.ptp(errors) < QUADRATURE_TOLERANCE, shape, Status.INEXACT)
         return jnp.where(runaway.any(), Status.RUNAWAY, status)
+
+    def _hidden_collinearity(self, reported: Array, data: Prepared) -> Array:
+        """log(|C| / |Cw|), for the correlations C of the true values and Cw of their readings.
+
+        As it falls the slopes spread without end, which the coordinates do not allow for.
+        """
+        values, structure = self.unpack(reported, data), self.structure
+        exposure, attenuations = structure.exposure, data.coordinates.attenuations
+        covariance = exposure.moments(values, data.rows.columns).covariance
+        true = jnp.array([[covariance[i][k] for k in attenuations] for i in attenuations])
+        reliabilities = jnp.array(
+            [
+                each.at(values[exposure.sd(j)], values[structure.measurements[j].sd])
+                for j, each in attenuations.items()
+            ]
+        )
+        read = true + jnp.diag(jnp.diag(true) * (1 / reliabilities - 1))
+        ratios = jnp.diag(linalg.cholesky(true)) / jnp.diag(linalg.cholesky(read))
+        return jnp.log(ratios**2 / reliabilities).sum()
 
     def _has_run_away(self, values: Values, data: Prepared) -> Array:
         """Whether a slope that no prior holds has reached where the likelihood levels off."""
