@@ -74,6 +74,7 @@ def test_other_cases(shared, name):
     assert_agrees(fit.summary(), expected, call.get("method", "bayes"))
 
 
+@pytest.mark.filterwarnings("ignore:Dropped 4 of 462 rows")  # as R drops them
 @pytest.mark.parametrize("name", WIDER)
 def test_wider_cases(shared, name):
     call, path, expected = read_case(shared, name, "wider-cases.json")

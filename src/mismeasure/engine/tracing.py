@@ -44,10 +44,8 @@ def current_fingerprint(function: Callable[..., object], *arguments: object) -> 
 
 def _constants(part: object) -> Iterator[jax.typing.ArrayLike]:
     """A program's text leaves out its arrays, and may round its numbers."""
-    if isinstance(part, ClosedJaxpr):
-        yield from part.consts
-        yield from _constants(part.jaxpr)
-    elif isinstance(part, Jaxpr):
+    if isinstance(part, ClosedJaxpr | Jaxpr):  # which from JAX 0.12 are one class
+        yield from getattr(part, "consts", ())
         yield from _constants(
             [*part.outvars, *([*e.invars, *e.params.values()] for e in part.eqns)]
         )
