@@ -81,7 +81,8 @@ class Coordinates(NamedTuple):
         apply(structure.exposure.constrained(values))
         means = self.means
         for part in structure.latent if means else ():
-            apply(part.located(values, self.starts, structure.exposure, means.covariance))  # type: ignore[union-attr]
+            slots = structure.exposure.mean(part.term), structure.exposure.sd(part.term)
+            apply(part.located(values, self.starts, slots, means.covariance))  # type: ignore[union-attr]
         apply(self._coefficients(structure, priors, values, raw))
         if means and ridge:
             own = ridge.accuracy

@@ -75,6 +75,7 @@ class Inspection(NamedTuple):
     design: Numbers  # the outcome's, at a first guess at the true values
     columns: Numbers  # the error-free ones, likewise
     exposure: Design
+    is_misread: bool = False  # whether the outcome is, so that no positives still say something
 
 
 class Part(Protocol):

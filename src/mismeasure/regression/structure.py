@@ -317,6 +317,7 @@ class Structure:
         else:
             where = " within each stratum" * (rows.response.stratum is not None)
             yield check_rank(differenced(design, rows), rows.used, names, where)
-        seen = Inspection(batch, labels, design, rows.columns, self.exposure.design)
+        is_misread = with_error and any(each.error.of_outcome for each in self.discrete)
+        seen = Inspection(batch, labels, design, rows.columns, self.exposure.design, is_misread)
         for part in self.parts if with_error else self.exact().parts:
             yield from part.checks(seen)

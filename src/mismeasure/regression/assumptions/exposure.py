@@ -33,10 +33,15 @@ class GaussianTruth(Assumption):
 
     def test(self, seen: "Examination") -> Test:
         own, naive = seen.term(self.term), seen.naive
-        if seen.structure.measurements[self.term].has_limit:
+        part = seen.structure.measurements[self.term]
+        if part.has_limit:
             # What lies below the limit is known only through the exposure model.
             scores, used, hidden = _completed_residuals(seen, self.term)
             return Test(_k_squared(scores, used) / 2, 2.0, mean_over(used, hidden) / 2)
+        if part.is_exact and seen.structure.own_slope(self.term) is None:
+            # So are missing values, and anything but a straight line rests on their shape.
+            size = mean_over(seen.rows.used, ~own.seen) / 4
+            return Test(_k_squared(own.residual, own.seen) / 2, 2.0, size)
         sd = jnp.sqrt(own.signal + own.error)
         scores = 0 * sd
         for kind in (own.seen & (own.error > 0), own.seen & (own.error == 0)):

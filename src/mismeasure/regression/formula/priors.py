@@ -16,8 +16,8 @@ from mismeasure.posterior.priors import Prior, Priors, Quantity
 from mismeasure.regression.dataset import Rows
 from mismeasure.regression.estimators.base import Estimator
 from mismeasure.regression.formula.layout import Layout
+from mismeasure.regression.measurement.discrete import DiscreteError
 from mismeasure.regression.measurement.identification import WEIGHTS, stated_sds
-from mismeasure.regression.measurement.misclassified import Misclassified
 from mismeasure.regression.ridge import ExposureRidge, OutcomeRidge, Ridge
 
 GivenPriors = Mapping[str, Distribution | float | None]  # as `read_prior` gives them
@@ -44,7 +44,7 @@ def stated_in_formula(layout: Layout) -> dict[Target, float]:
         if term.reliability:
             numbers[part.stated_by] = [term.reliability]
     for discrete, (error, _) in zip(formula.discrete, structure.discrete, strict=True):
-        if isinstance(error, Misclassified):
+        if error.has_pair:
             numbers[error.accuracy] = discrete.sensitivity, discrete.specificity
     return {
         Target(slot, index): value
@@ -157,12 +157,12 @@ def stated_errors(
         if term.has_reliability and (priors.limits[slot].lower[0] >= 1 or given.get(names[0]) == 0):
             raise InputError(f"{names[0]} is var(x) / var(w), above 0 and below 1.")
     for error, _ in structure.discrete:
-        if estimator.models_error and isinstance(error, Misclassified):
+        if estimator.models_error and error.has_pair:
             _check_accuracy(layout, priors, error, belief)
     return tuple(stated)
 
 
-def _check_accuracy(layout: Layout, priors: Priors, error: Misclassified, belief: str) -> None:
+def _check_accuracy(layout: Layout, priors: Priors, error: DiscreteError, belief: str) -> None:
     slot, name = error.accuracy, layout.labels.terms[error.term]
     names, limits = list(layout.parameters[slot].names), priors.limits[slot]
     if not (error.has_reference or all(priors.is_stated(slot, i) for i in range(len(names)))):
@@ -183,10 +183,12 @@ def _check_accuracy(layout: Layout, priors: Priors, error: Misclassified, belief
 def find_ridge(layout: Layout, priors: Priors, rows: Rows) -> Ridge | None:
     """Where a lone mc() term's accuracy rests on its priors, and the outcome is binary."""
     structure, limits = layout.structure, priors.limits
-    if len(structure.errors) != 1 or structure.is_grouped or not structure.outcome.is_binary:
+    if structure.measurements or len(structure.discrete) != 1:
         return None
-    [error] = structure.errors
-    if not isinstance(error, Misclassified) or error.has_reference:
+    if structure.is_grouped or not structure.outcome.is_binary:
+        return None
+    [(error, _)] = structure.discrete
+    if not error.has_pair or error.has_reference:
         return None
     others = [own for slot, own in limits.items() if slot != error.accuracy]
     if not len(limits[error.accuracy].free) or not all(x.are(Support.REAL).all() for x in others):

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from jax import Array
 
@@ -10,9 +10,6 @@ from mismeasure.laws import Numbers
 from mismeasure.posterior.parameters import Slot, Starts, Values
 from mismeasure.regression.dataset import Dataset, Readings, Replicates, Rows
 from mismeasure.regression.parts import Design, Gaussian, Part
-
-if TYPE_CHECKING:
-    from mismeasure.regression.exposures.base import Exposure
 
 
 class Evidence(NamedTuple):
@@ -86,9 +83,9 @@ class Measurement(Part, abc.ABC):
         return self.sd
 
     def located(
-        self, values: Values, starts: Starts, exposure: "Exposure", covariance: Array
+        self, values: Values, starts: Starts, exposure: tuple[Slot, Slot], covariance: Array
     ) -> tuple[Values, Array | float]:
-        """Its derived parameters, given the covariance of the exposure model's columns."""
+        """Its derived parameters, given its exposure's mean and SD, and its columns' covariance."""
         return {}, 0.0
 
     def ceiling(self, readings: Readings) -> Array:

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +22,8 @@ from mismeasure.regression.parts import Part
 
 @dataclasses.dataclass(frozen=True)
 class DiscreteError(Part, abc.ABC):
+    has_pair: ClassVar[bool] = False  # whether its parameters are a sensitivity and a specificity
+
     term: int
     place: int  # among the discrete terms
     size: int = 2

@@ -51,6 +51,8 @@ class KnownByRow(DiscreteError):
 class Misclassified(KnownByRow):
     """Each level has its own pair."""
 
+    has_pair = True
+
     def parameters(self, labels: Labels) -> dict[Slot, Parameters]:
         names = [f"{role}[{labels.terms[self.term]}]" for role in ROLES]
         return {self.accuracy: labels.by_level(self.term, self.levels, names)._replace(domain=UNIT)}

@@ -4,7 +4,6 @@ So τ² = var(x)·(1 − r) / r, where var(x) is λ² plus the variance of the e
 """
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,9 +17,6 @@ from mismeasure.regression.measurement.base import Evidence, Proxy
 from mismeasure.regression.measurement.classical import Classical
 from mismeasure.regression.measurement.identification import WEIGHTS
 from mismeasure.regression.parts import Design, Labels
-
-if TYPE_CHECKING:
-    from mismeasure.regression.exposures.base import Exposure
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,14 +66,10 @@ class Published(Classical):
         return starts, proxy._replace(error_variance=sd**2)
 
     def located(
-        self, values: Values, starts: Starts, exposure: "Exposure", covariance: Array
+        self, values: Values, starts: Starts, exposure: tuple[Slot, Slot], covariance: Array
     ) -> tuple[Values, Array | float]:
         """λ's coordinate is that of its value at the first r, since the data fix var(w)."""
-        [reliability], sd, mean = (
-            values[self.stated_by],
-            exposure.sd(self.term),
-            exposure.mean(self.term),
-        )
+        [reliability], (mean, sd) = values[self.stated_by], exposure
         first, explained = (
             starts[sd].value[0] ** 2,
             starts[mean].value @ covariance @ starts[mean].value,

@@ -207,7 +207,8 @@ class Outcome(Part, Protocol):
 
     def checks(self, seen: Inspection) -> Iterator[Check]:
         yield Check(
-            self.is_constant(seen.batch.rows.response, seen.batch.rows.used),
+            self.is_constant(seen.batch.rows.response, seen.batch.rows.used)
+            & (not seen.is_misread),
             lambda _: f"The outcome {seen.labels.outcome} is constant, so there is nothing to fit.",
         )
 
