@@ -15,6 +15,7 @@ from jax.stages import Compiled, Lowered
 
 from mismeasure.engine.base import PyTree
 from mismeasure.engine.store import Options, compile_or_load
+from mismeasure.engine.tracing import arrays_in
 
 MOST_MAPPINGS = 45_000
 
@@ -69,13 +70,14 @@ class _Program:
         self.signature, self.lock = signature, threading.Lock()
         self.lowered: Lowered | None = None
         self.code: Compiled | None = None
+        self.arrays = ""
 
     def lower(self) -> Lowered | None:
         """None if that was done before."""
         with self.lock:
             if self.code is not None or self.lowered is not None:
                 return None
-            self.lowered = _lower(self.signature)
+            self.lowered, self.arrays = _lower(self.signature)
             return self.lowered
 
     def compile(self) -> Compiled:
@@ -84,7 +86,10 @@ class _Program:
             if self.code is None:
                 assert self.lowered is not None
                 options, device = _options(self.signature), self.signature.device
-                self.code, self.lowered = compile_or_load(self.lowered, options, device), None
+                self.code, self.lowered = (
+                    compile_or_load(self.lowered, self.arrays, options, device),
+                    None,
+                )
             return self.code
 
 
@@ -118,7 +123,8 @@ def get_ready(signature: Signature, is_certain: bool) -> PyTree | None:
     return lowered.out_info
 
 
-def _lower(signature: Signature) -> Lowered:
+def _lower(signature: Signature) -> tuple[Lowered, str]:
+    """Also a digest of its constant arrays."""
     function, static, structure, shapes, *_ = signature
     _make_room_for_code()
 
@@ -140,7 +146,7 @@ def _lower(signature: Signature) -> Lowered:
     # Philox has no loop, so it is twice as fast as the default generator to run and to compile.
     with ONE_AT_A_TIME, jax.default_prng_impl("philox4x32"):
         traced = program.trace([jax.ShapeDtypeStruct(*each) for each in shapes], np.int32(0))
-    return traced.lower()
+    return traced.lower(), arrays_in(traced.jaxpr)
 
 
 def _in_turn(function: Callable[..., PyTree], leaves: list[jax.Array], count: jax.Array) -> PyTree:

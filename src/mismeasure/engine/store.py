@@ -31,13 +31,15 @@ jax.monitoring.register_event_listener(
 )
 
 
-def compile_or_load(lowered: Lowered, options: Options, device: jax.Device) -> Compiled:
-    """An entry is named by the program's whole text and by all that compiling it depends on."""
+def compile_or_load(
+    lowered: Lowered, arrays: str, options: Options, device: jax.Device
+) -> Compiled:
+    """An entry is named by the program's text, its `arrays`, and all that compiling depends on."""
     text, folder = lowered.as_text(), _folder()
     if folder is None or "callback" in text:  # the Python that it calls is not in the text
         return lowered.compile(options)
     versions = jax.__version__, jaxlib.__version__, device.client.platform_version
-    settings = options, os.environ.get("XLA_FLAGS"), jax.tree.leaves(lowered.out_info)
+    settings = arrays, options, os.environ.get("XLA_FLAGS"), jax.tree.leaves(lowered.out_info)
     described = repr((versions, settings, device.device_kind, device.id, _processor())) + text
     path = folder / f"{hashlib.sha256(described.encode()).hexdigest()}.program"
     # Whatever is wrong with an entry, the remedy is to compile and write it again.

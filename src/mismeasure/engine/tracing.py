@@ -22,8 +22,17 @@ def traced_as(edition: object) -> contextlib.AbstractContextManager[None]:
 
 def fingerprint(program: ClosedJaxpr) -> str:
     """The same for programs with the same steps and the same constants."""
-    found = hashlib.sha256(re.sub(r" at 0x\w+", "", str(program)).encode())
-    for constant in _constants(program):
+    return _digest(re.sub(r" at 0x\w+", "", str(program)), _constants(program))
+
+
+def arrays_in(program: ClosedJaxpr) -> str:
+    """A digest of its constant arrays, which JAX 0.12 leaves out of a lowered program's text."""
+    return _digest("", filter(np.ndim, _constants(program)))
+
+
+def _digest(text: str, constants: Iterator[jax.typing.ArrayLike]) -> str:
+    found = hashlib.sha256(text.encode())
+    for constant in constants:
         is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
         found.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
     return found.hexdigest()
