@@ -88,6 +88,11 @@ class Fit:
     def predict(self, new_data: Any) -> pd.DataFrame:
         raise InputError("This model has no predictions of its own. Compute them from `draws`.")
 
+    def as_study(self, *truth: Any, **arguments: Any) -> Any:
+        raise InputError(
+            "Only a regression can be a pilot. Write this model's simulator in a Study."
+        )
+
     def warn_unless_converged(self) -> None:
         if not self.converged:
             warnings.warn(

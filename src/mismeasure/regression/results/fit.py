@@ -43,7 +43,7 @@ _REMEDIES = {
 
 
 class RegressionFit(
-    Predictions, Fit, TimeSummaries, RowSummaries, Contrasts, Ratios, GroupSummaries, PilotStudy
+    Predictions, PilotStudy, Fit, TimeSummaries, RowSummaries, Contrasts, Ratios, GroupSummaries
 ):
     """A `Fit` that also predicts, and describes true values and censored times.
 

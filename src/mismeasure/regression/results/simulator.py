@@ -287,7 +287,7 @@ class Simulator:
             lost = found["right" if side > 0 else "left"] = side * drawn > side * limit
             drawn = np.where(lost, limit, drawn)
         outcome = self._structure.outcome
-        if hasattr(outcome, "scores"):  # it drew the numbers of its categories
+        if outcome.labels:  # it drew the numbers of its categories
             drawn = outcome.scores[drawn.astype(int)]
         found |= dict.fromkeys(
             ("time", "value", "successes"), np.exp(drawn) if outcome.is_positive else drawn
