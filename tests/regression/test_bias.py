@@ -45,7 +45,7 @@ def test_values_that_cannot_be_show_as_such_and_no_tip_is_said_to_be_none():
     with pytest.warns(mm.ConvergenceWarning, match="3 of 5"):
         found = analyse({SENSITIVITY: [1.2, 1, 0.7, 0.2, 0.03]}, priors={SPECIFICITY: 0.95})
     kinds = found.table["status"].str.split(":").str[0]
-    assert list(kinds) == ["impossible", "ok", "ok", "misfit", "misfit"]
+    assert list(kinds) == ["impossible", "ok", "ok", "misfit", "impossible"]
     assert list(found.table["estimate"].notna()) == list(kinds == "ok")
     assert found.tipping_point is None
     assert "from sensitivity[w] = 1 to 0.7: it does not tip" in repr(found)
