@@ -83,6 +83,7 @@ def test_wider_cases(shared, name):
     assert_agrees(fit.summary(), expected, call.get("method", "bayes"), WIDER_BOUNDS)
 
 
+@pytest.mark.slow
 def test_framingham_from_the_command_line(shared, capsys):
     call, path, expected = read_case(shared, "framingham")
     command = ["fit", call["formula"], str(path), "--family", "binomial", "--ess", "4000"]

@@ -43,7 +43,15 @@ def test_examples(page, tmp_path, monkeypatch):
     assert all(getattr(each, "converged", True) for each in results)
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+NOTEBOOKS = [
+    pytest.param(
+        path, id=path.stem, marks=[pytest.mark.slow] * (path.stem in ("own-model", "trajectories"))
+    )
+    for path in sorted(ROOT.glob("notebooks/*.ipynb"))
+]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS)
 def test_notebooks(path, tmp_path, monkeypatch):
     cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
     results = fits_in(

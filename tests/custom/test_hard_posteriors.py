@@ -18,6 +18,7 @@ def fits(model, **data):
     return mm.sample_many(model, data).set_index("parameter")
 
 
+@pytest.mark.slow
 def test_the_mode_with_the_mass_is_found_among_many():
     def wave(t, y):
         f = numpyro.sample("f", dist.LogNormal(0, 1))
@@ -57,6 +58,7 @@ def test_a_model_starts_where_its_density_is_finite():
     np.testing.assert_array_less((found["estimate"] - exact.mean()).abs(), 4 * found["mcse"])
 
 
+@pytest.mark.slow
 def test_a_cauchy_has_quantiles_and_no_mean_whereas_skewed_posteriors_have_both():
     def model(df):
         numpyro.sample("t", dist.StudentT(df, 3, 2))
@@ -107,6 +109,7 @@ def test_draws_alone_tell_a_ratio_from_quantities_with_a_mean(transform, least, 
     assert least <= np.isnan(means).mean() <= most
 
 
+@pytest.mark.slow
 def test_errors_on_a_curved_posterior_are_as_large_as_the_mcse_says():
     def banana(centre):
         a = numpyro.sample("a", dist.Normal(centre, 1))

@@ -96,6 +96,7 @@ def calls(monkeypatch):
 
 
 @pytest.mark.parametrize("sampler", ["independence", "nuts"])
+@pytest.mark.slow
 def test_the_accelerator_path_gives_the_same_posterior(sampler, request, calls):
     data = linear_data(groups=3)
     expected = mm.fit_many(VALIDATED, data, by="group")

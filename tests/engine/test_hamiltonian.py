@@ -70,6 +70,7 @@ def test_trajectories_bounce_off_the_edges_of_the_support():
     assert_same_posterior(fit.summary(), exact, 0.08)
 
 
+@pytest.mark.slow
 def test_a_regression_gets_the_independence_samplers_posterior():
     found, expected = (
         mm.fit("y ~ me(w, sd=0.5) + z", linear_data(), sampler=name, ess=4000)
@@ -79,6 +80,7 @@ def test_a_regression_gets_the_independence_samplers_posterior():
     assert_same_posterior(found.summary(), expected.summary(), 0.08)
 
 
+@pytest.mark.slow
 def test_a_hierarchical_model_passes_simulation_based_calibration():
     sd = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
 
@@ -117,10 +119,12 @@ def assert_the_slopes_tail_is_reached(sampler, fits):
 
 
 @pytest.mark.filterwarnings("ignore::mismeasure.ConvergenceWarning")
+@pytest.mark.slow
 def test_a_tail_too_narrow_for_the_usual_steps_is_reached():
     assert_the_slopes_tail_is_reached("hmc", 12)
 
 
 @pytest.mark.filterwarnings("ignore::mismeasure.ConvergenceWarning")
+@pytest.mark.slow
 def test_the_default_sampler_reaches_a_tail_that_no_proposal_does():
     assert_the_slopes_tail_is_reached("auto", 12)

@@ -70,11 +70,13 @@ def test_each_broken_assumption_is_found(name):
 
 
 @pytest.mark.parametrize("family", misfits.SOUND)
+@pytest.mark.slow
 def test_sound_data_are_left_alone(family):
     found = outcomes(several(lambda rng: misfits.sound(rng, 120), 500), **misfits.SOUND[family])
     assert sum(each != ("", "") for each in found) <= 10
 
 
+@pytest.mark.slow
 def test_a_departure_too_small_to_matter_is_left_alone():
     data = linear_data(n=100_000, m=0).assign(w2=lambda d: d.w2 + 0.03)
     fit = mm.fit("y ~ me(w, w2) + z", data, method="ml")

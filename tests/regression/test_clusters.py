@@ -138,7 +138,9 @@ def test_an_sd_at_zero_is_an_answer():
     np.testing.assert_allclose(found.estimate[:3], plain.estimate[:3], atol=1e-6)
 
 
-@pytest.mark.parametrize("method", ["ml", "calibration", "simex"])
+@pytest.mark.parametrize(
+    "method", ["ml", *(pytest.param(m, marks=pytest.mark.slow) for m in ("calibration", "simex"))]
+)
 def test_counts_are_rows_written_out(method):
     formula, call = "alone ~ me(w, w2) + z", {"method": method, "as_written": True}
     whole = mm.fit(formula, DATA.loc[DATA.index.repeat(DATA.k)], **call).summary()
@@ -147,6 +149,7 @@ def test_counts_are_rows_written_out(method):
     )
 
 
+@pytest.mark.slow
 def test_a_pseudo_posterior_has_the_designs_variance():
     bayes, ml = (
         mm.fit("y ~ me(w, w2)", DATA, method=m, ess=4000, **DESIGN) for m in ("bayes", "ml")
@@ -171,6 +174,7 @@ def two_phase(rng):
     return {"y": y, "w": rng.normal(x), "x": np.where(chosen, x, np.nan)}
 
 
+@pytest.mark.slow
 def test_validation_that_follows_the_outcome_is_weighted():
     call = {"formula": "y ~ me(w, reference=x)", "method": "calibration"}
     found = cohorts.fit_sets(two_phase, call, 64).query("parameter == 'w'")
@@ -222,6 +226,7 @@ def test_intervals_cover(design, method):
     assert 0.92 <= found["covered"] <= 0.98
 
 
+@pytest.mark.slow
 def test_default_priors_do_not_depend_on_where_time_starts():
     early, late = (
         mm.fit("y ~ x + t + (1 + t | id)", DATA.assign(t=DATA.t + origin)).summary()
@@ -230,6 +235,7 @@ def test_default_priors_do_not_depend_on_where_time_starts():
     assert_same_posterior(late, early.loc[["x", "t", "sigma", "sd[id, t]"]])
 
 
+@pytest.mark.slow
 def test_censored_rows_taken_apart_give_the_sum_over_a_grid(float64):
     frame = DATA[DATA.id < 18].assign(low=lambda d: d.y < -0.5, y=lambda d: d.y.clip(-0.5))
     encoded = encode("Censored(y, left=low) ~ x + (1 + t | id)", frame, family="gaussian")

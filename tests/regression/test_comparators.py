@@ -44,6 +44,7 @@ def test_a_known_error_divides_the_naive_slope_by_the_reliability(method):
     assert slope["sd"] == pytest.approx(expected, rel=0.01 if method == "ml" else 0.12)
 
 
+@pytest.mark.slow
 def test_calibration_counts_the_uncertainty_of_its_first_step(recwarn):
     table = mm.fit_many(
         VALIDATED,
@@ -59,6 +60,7 @@ def test_calibration_counts_the_uncertainty_of_its_first_step(recwarn):
 @pytest.mark.parametrize(
     ("extrapolant", "limit"), [("linear", 0.5567), ("quadratic", 0.747), ("nonlinear", 1)]
 )
+@pytest.mark.slow
 def test_simex_tends_to_its_known_limit(extrapolant, limit):
     """At reliability 0.5 and slope 1, the slope at ζ is 1 / (2 + ζ)."""
     x, error, residual = (
@@ -77,6 +79,7 @@ def test_simex_tends_to_its_known_limit(extrapolant, limit):
 
 
 @pytest.mark.parametrize("interval", ["jackknife", "asymptotic"])
+@pytest.mark.slow
 def test_simex_variances_match_the_spread_of_its_estimates(interval):
     options = mm.SimexOptions(copies=50, interval=interval)
     table = mm.fit_many(KNOWN, linear_data(groups=400), by="group", method="simex", options=options)

@@ -106,6 +106,7 @@ def test_counts_are_rows_written_out_and_ml_is_the_partial_likelihood():
     pd.testing.assert_frame_equal(cox(formula, counts="k", method="ml").summary(), whole)
 
 
+@pytest.mark.slow
 def test_a_spline_baseline_agrees_with_the_partial_likelihood_under_heavy_ties():
     """Efron's is itself approximate: over such data sets the two differ by 0.1 ± 0.1 SD."""
     data = split(DATA, 3.5).assign(later=lambda d: (d.entry == 3.5) & (d.k > 1))  # off the grid
@@ -132,7 +133,7 @@ def test_the_spline_integrates_its_hazard_and_inverts_that(seed, float64):
         np.testing.assert_allclose(spline.inverse(stratum, cumulative), grid, atol=1e-8)
 
 
-@pytest.mark.parametrize("family", ["cox", "lognormal"])
+@pytest.mark.parametrize("family", ["lognormal", pytest.param("cox", marks=pytest.mark.slow)])
 def test_splitting_follow_up_changes_nothing(family):
     call = {"family": family, "method": "ml", "as_written": True}
     whole = mm.fit(f"{LATE} ~ me(w, w2) + z", DATA, **call).summary()

@@ -95,6 +95,7 @@ def test_copies_of_a_row_in_one_cluster_add_no_precision():
 
 
 @pytest.mark.parametrize("method", ["calibration", "simex"])
+@pytest.mark.slow
 def test_a_corrected_baseline_is_that_of_the_true_values(method):
     """Events are rare, as calibration needs. From E(x) alone, the hazard would be 12% too high."""
     rng, n = np.random.default_rng(4), 30_000

@@ -41,6 +41,7 @@ PAIRS = [*QUICK, *(pytest.param(*pair, marks=pytest.mark.slow) for pair in OTHER
 
 
 @pytest.mark.parametrize(("kind", "family"), PAIRS)
+@pytest.mark.slow
 def test_against_a_latent_variable_model(kind, family):
     with jax.enable_x64(True):
         simulate = jax.jit(latent_models.simulate, static_argnums=(1, 2))

@@ -86,6 +86,7 @@ def test_predictions_in_a_known_group_a_new_one_and_the_population(slopes):
         slopes.predict({"t": 2}, group="known")
 
 
+@pytest.mark.slow
 def test_a_persons_true_value_and_effect_are_drawn_given_all_their_outcomes():
     rng, person = np.random.default_rng(1), np.arange(480) // 6
     x, effect, *errors = rng.normal(size=(4, 80))
@@ -121,6 +122,7 @@ def test_a_persons_true_value_and_effect_are_drawn_given_all_their_outcomes():
     assert held.contrast({}, {})["estimate"]["group"] == pytest.approx(population.mean(), 1e-5)
 
 
+@pytest.mark.slow
 def test_times_are_averaged_over_the_effects():
     frame = DATA.assign(y=np.exp(DATA.y))
     fit = mm.fit("y ~ t + (1 | id)", frame, family="lognormal", method="ml", as_written=True)

@@ -42,6 +42,7 @@ def test_the_poisson_normal_integral(count, mean, spread):
 
 @pytest.mark.parametrize("reliability", [0.9, 0.5, 0.1])
 @pytest.mark.parametrize("family", ["binomial", "poisson", "weibull", "lognormal"])
+@pytest.mark.slow
 def test_the_rule_that_the_audit_accepts_matches_brute_force(family, reliability):
     """For slopes of up to 5 per SD of the true value."""
     rng = np.random.default_rng(2)

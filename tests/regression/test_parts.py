@@ -95,6 +95,7 @@ def test_a_family_agrees_with_a_latent_variable_on_a_grid(family):
 
 
 @pytest.mark.parametrize("term", TERMS)
+@pytest.mark.slow
 def test_draws_of_true_values_match_the_likelihood(term):
     """Fisher's identity: the score is the mean score of the model in which true values are seen."""
     model, data, values = at_start(f"y ~ {term} + z", POSITIVE)
@@ -133,6 +134,7 @@ def test_checks_and_reduction_can_be_traced(term):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_a_new_family_works_under_every_method(method):
     family = FAMILIES["negative_binomial"]
     frame = with_outcome(family, linear_data(n=1000, error_sd=0.3))

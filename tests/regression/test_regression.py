@@ -66,6 +66,7 @@ def test_a_plain_logistic_model_has_its_exact_posterior(sampler):
         pytest.param("case ~ me(w, sd=0.5) + z", None, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_drawing_true_values_agrees_with_integrating_them_out(formula, priors):
     ragged = DATA.assign(w=DATA.w.where(DATA.index % 40 > 0), w2=DATA.w2.where(DATA.index % 4 > 0))
     gibbs, tuned = (
@@ -244,6 +245,7 @@ def test_default_priors_cover(m, error_sd, recwarn):
 
 
 @pytest.mark.parametrize("term", ["me(w, sd=1.5)", "me(w, w2)"])
+@pytest.mark.slow
 def test_the_fast_sampler_serves_a_low_reliability(term):
     data, formula = linear_data(error_sd=1.5, seed=1), f"y ~ {term} + z"
     # The slope has a long tail, so its SD takes many draws to pin down.

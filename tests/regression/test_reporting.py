@@ -32,6 +32,7 @@ def given_readings(p, data):
     return prior + share * (mean - prior) + np.sqrt(share * noise) * NODES[:, None]
 
 
+@pytest.mark.slow
 def test_a_true_values_contrast_is_the_average_of_the_rows_risks(logistic):
     def risks(p):
         a, b = (
@@ -191,7 +192,10 @@ def test_every_interval_follows_the_level(method):
         tables += [fit.contrast({"w": 1}, {"w": 0})[:3], fit.reliability(), fit.check_outcome()[:2]]
         return pd.concat(each["upper"] - each["lower"] for each in tables)
 
-    np.testing.assert_allclose(widths(half) / widths(usual), 0.67449 / 1.95996, rtol=0.15)
+    ratios = widths(half) / widths(usual)
+    np.testing.assert_allclose(ratios[:-2], 0.67449 / 1.95996, rtol=0.15)
+    # The checks take 400 draws, which leaves this ratio a Monte Carlo error of 7.5%.
+    np.testing.assert_allclose(ratios[-2:], 0.67449 / 1.95996, rtol=4 * 0.075)
     assert "Intervals are 50%." in repr(half)
     assert "50%" in half.plot("forest").axes[0].get_xlabel()
     assert "50%" in half.plot("regression").axes[0].get_ylabel()

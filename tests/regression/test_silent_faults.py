@@ -24,6 +24,7 @@ def slope(formula, data, **arguments):
 
 
 @pytest.mark.parametrize("formula", [LIMITED, "y ~ me(w, sd=0.5, lod=limit)"])
+@pytest.mark.slow
 def test_a_limit_in_single_precision_is_still_the_limit(formula):
     floored = DATA.assign(w=DATA.w.clip(lower=0.3), limit=0.3)
     expected = slope(LIMITED, floored)

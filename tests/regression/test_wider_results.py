@@ -22,6 +22,7 @@ def test_counts_give_the_results_of_the_rows_written_out():
     assert fit.contrast({}, {"e": 0})["estimate"]["group"] == pytest.approx(risk)
 
 
+@pytest.mark.slow
 def test_a_contrast_sets_one_true_value_of_a_product():
     fit = by_ml("product ~ me(x, sd=0.001) * me(v, sd=0.5)")
     p = fit.summary()["estimate"]

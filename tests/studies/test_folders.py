@@ -130,6 +130,7 @@ def test_a_sampled_analysis_of_version_1_is_compared_within_its_monte_carlo_erro
 
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("pattern", ["chunks/s0001*", "manifest.json"])
+@pytest.mark.slow
 def test_a_flipped_bit_is_refused_or_harmless(version, pattern, tmp_path):
     right = STUDY.run(8, out=stored(version, tmp_path)).estimates
     (path,) = tmp_path.glob(pattern)

@@ -140,6 +140,7 @@ def test_the_command_resumes_after_being_killed(uninterrupted, tmp_path, capsys)
 @pytest.mark.filterwarnings(
     "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
 )
+@pytest.mark.slow
 def test_a_dask_cluster_survives_losing_a_worker(uninterrupted, tmp_path, monkeypatch):
     from distributed import Client, LocalCluster
 
@@ -221,6 +222,7 @@ def test_an_own_model_serves_as_an_analysis(tmp_path):
         pytest.param("prior-sensitivity", 250, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_romanns_studies_agree_with_the_reference(shared, name, replicates, tmp_path):
     mm.load_study(name).run(replicates, out=tmp_path)
     reference = pd.read_csv(shared / "tables" / f"{name}.csv").rename(columns={"mcse": "theirs"})

@@ -171,6 +171,7 @@ def test_so_does_any_narrow_column(narrow):
     np.testing.assert_array_equal(Table({"v": narrow(values)}, ["v"]).numbers("v"), values)
 
 
+@pytest.mark.slow
 def test_a_floor_in_single_precision_is_at_its_limit():
     data = DATA.assign(w=DATA["w"].clip(0.3).round(3), limit=0.3)
     for formula in ("y ~ me(w, sd=0.5, lod=limit)", "y ~ I(w <= 0.3)"):

@@ -93,6 +93,7 @@ def test_one_subject_with_everything_free_matches_importance_sampling():
 
 
 @pytest.mark.parametrize("sampler", BOTH_SAMPLERS)
+@pytest.mark.slow
 def test_a_small_cohort_matches_importance_sampling(sampler):
     """With a covariate, a trait that all share, and priors that no proposal is conjugate to."""
     data = pd.DataFrame(
@@ -146,6 +147,7 @@ def test_a_small_cohort_matches_importance_sampling(sampler):
 
 
 @pytest.mark.parametrize("sampler", BOTH_SAMPLERS)
+@pytest.mark.slow
 def test_the_default_peak_times_match_importance_sampling(sampler):
     """By the manual's formulas. The highest readings come 4, 0 and 6 after the first tests."""
     data = pd.DataFrame(

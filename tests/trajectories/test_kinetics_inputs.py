@@ -101,6 +101,7 @@ def test_the_three_scales_describe_the_same_heights():
     assert_same(encode(), encode(with_cell(0)))
 
 
+@pytest.mark.slow
 def test_a_limit_in_single_precision_is_still_the_limit():
     data = CLEAN.assign(load=(CLEAN["load"] / 5).astype("float32"))
     assert encode(data, lod=0.1).series[0].detected.tolist() == (CLEAN["load"] > 0.5).tolist()

@@ -47,6 +47,7 @@ def people(data):
     return data.groupby("id").first()
 
 
+@pytest.mark.slow
 def test_the_population_is_recovered(fit):
     summary = fit.summary().loc[list(TRUTH)]
     assert fit.converged
@@ -155,6 +156,7 @@ def test_the_command_gives_the_same_fit(fit, data, tmp_path, capsys):
     np.testing.assert_array_less((ours["estimate"] - summary["estimate"]).abs(), 4 * error)
 
 
+@pytest.mark.slow
 def test_many_groups_match_single_fits_and_survive_a_bad_one(fit, data):
     groups = [data.assign(lab="a"), data[:400].assign(lab="b"), data.assign(lab="c", ct=0)]
     with pytest.warns(mm.ConvergenceWarning, match="1 of 3"):
