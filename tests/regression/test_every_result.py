@@ -143,6 +143,7 @@ def refused(name):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter", "ignore::mismeasure.DataWarning")
+@pytest.mark.filterwarnings("ignore:Do not rely on this fit.*ESS too low")  # the runs are short
 @pytest.mark.parametrize("name", MODELS)
 def test_each_method_gives_figures_or_is_refused_by_name(name, tmp_path):
     fit = fitted(name)

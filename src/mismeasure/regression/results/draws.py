@@ -50,7 +50,8 @@ class Draws:
     ) -> "Draws":
         estimate, covariance = np.asarray(point.estimate), np.asarray(point.covariance)
         sd = np.sqrt(np.diag(covariance))
-        values, vectors = np.linalg.eigh(np.nan_to_num(covariance / np.outer(sd, sd)))
+        scale = np.where(sd > 0, sd, 1)  # a spline's knots do not vary
+        values, vectors = np.linalg.eigh(np.nan_to_num(covariance / np.outer(scale, scale)))
         normals = np.random.default_rng(0).standard_normal((NORMAL_DRAWS // 2, len(sd)))
         steps = sd * (normals @ (vectors * np.sqrt(np.maximum(values, 0))).T)
         tail = float(ndtr(stdtrit(point.df, (1 - level) / 2)))  # as far out as the summary's t
