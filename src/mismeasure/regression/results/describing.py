@@ -7,12 +7,13 @@ import jax
 import numpy as np
 import pandas as pd
 
-from mismeasure.posterior.parameters import Support
+from mismeasure.posterior.parameters import Slot, Support
 from mismeasure.posterior.prior_text import describe_distribution
 from mismeasure.posterior.priors import Prior, Priors, transformed
 from mismeasure.regression.formula.encoded import Encoded
 from mismeasure.regression.formula.priors import key_for
 from mismeasure.regression.parts import COEFFICIENTS
+from mismeasure.regression.random_effects import SDS
 from mismeasure.regression.review import HELD, MISFIT, REPORTED, SMALL, UNTESTED, WARNED, Verdict
 
 PRIOR_SHARE = 0.4  # of the prior's SD; separation leaves about 0.6
@@ -114,6 +115,8 @@ def describe_priors(encoded: Encoded, priors: Priors, bayes: bool) -> pd.Series:
                 remarks = [] if encoded.whole.priors.on(slot, index) else ["default"]
                 if prior.centring is not None and np.count_nonzero(prior.centring[place]) > 1:
                     remarks.append("at the covariates' means")
+                if _is_centred_effect(encoded, slot, index):
+                    remarks.append("at the slope's mean")
                 if remarks and slot == COEFFICIENTS and structure.outcome.prior_scale:
                     remarks.append(structure.outcome.prior_scale)
                 text = describe_distribution(prior.distribution, place)
@@ -123,12 +126,19 @@ def describe_priors(encoded: Encoded, priors: Priors, bayes: bool) -> pd.Series:
     return pd.Series(lines, dtype=object, name="prior")
 
 
+def _is_centred_effect(encoded: Encoded, slot: Slot, index: int) -> bool:
+    effects = encoded.structure.effects
+    return bool(effects and effects.is_centred) and (slot, index) == (SDS, 0)
+
+
 def _own_priors(encoded: Encoded, priors: Priors) -> Iterator[tuple[str, Prior, int]]:
     """Each parameter that has a proper prior on itself alone, with its place in that."""
     for prior in priors.densities:
         if encoded.structure.slots[prior.slot].is_hidden:
             continue
         for place, index in enumerate(prior.indices):
+            if _is_centred_effect(encoded, prior.slot, index):
+                continue
             if prior.distribution is not None and (
                 prior.centring is None
                 or (
@@ -176,10 +186,11 @@ def prior_densities(
 ) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
     def density(prior: Prior, place: int, grid: np.ndarray) -> np.ndarray:
         limits, index = priors.limits[prior.slot], prior.indices[place]
+        inside = (grid > limits.lower[index]) & (grid < limits.upper[index])
+        grid = np.where(inside, grid, grid[inside.argmax()])
         with jax.enable_x64(True):
             quantity, log_jacobian = transformed(prior.quantity, grid[:, None])
             logs = np.asarray(prior.distribution.log_prob(quantity) + log_jacobian)
-        inside = (grid > limits.lower[index]) & (grid < limits.upper[index])
         return np.where(inside, np.exp(logs[:, place % logs.shape[1]]), 0)
 
     own = _own_priors(encoded, priors)

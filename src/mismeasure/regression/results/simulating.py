@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import mismeasure  # for Study, which lies above this layer, and is loaded only when it is used
 from mismeasure.engine.batching import to_host
@@ -49,7 +48,7 @@ class PilotStudy:
                 f"method={estimator.name!r} has no full model to simulate from. Fit the pilot by "
                 f"bayes or ml, then call as_study(method={estimator.name!r})."
             )
-        with jax.enable_x64(True), np.errstate(invalid="ignore"):  # a spline's knots have no SD
+        with jax.enable_x64(True):
             simulator = Simulator(encoded, _point(encoded, self._draws))
         simulator.assume(truth or {})
         # Sampling a model that needs quadrature is five to a hundred times slower than ML, whose
