@@ -27,8 +27,16 @@ LAYERS = [
     "__main__",
 ]
 MODELS = {"custom", "trajectories", "regression"}
-REGRESSION = ["outcomes", "measurement", "exposures", "structure", "likelihood", "model"]
-REGRESSION += ["estimators", "formula", "results", "analysis", "fitting"]
+REGRESSION = ["outcomes", "measurement", "exposures", "structure", "likelihood"]
+REGRESSION += [
+    "unit_likelihood",
+    "model",
+    "estimators",
+    "formula",
+    "results",
+    "analysis",
+    "fitting",
+]
 
 
 def name_of(path):

@@ -11,7 +11,7 @@ from scipy import special, stats
 
 import mismeasure as mm
 from benchmarks import cohorts
-from mismeasure.regression import likelihood
+from mismeasure.regression import unit_likelihood
 from mismeasure.regression.latent import FINE_RULE
 from mismeasure.regression.model import Regression
 
@@ -108,7 +108,7 @@ def test_a_units_likelihood_is_the_sum_over_a_grid(readings, float64):
     encoded = encode(f"case ~ me({readings}, sd=0.7) + t + (1 | id)", frame, exposure="~ 1")
     data, model = prepared(encoded), Regression(encoded.structure)
     values = model.locate(model.start(data) + 0.2, data)[0]
-    ours = jax.jit(likelihood.by_unit, static_argnums=(0, 1))(
+    ours = jax.jit(unit_likelihood.by_unit, static_argnums=(0, 1))(
         model.structure, FINE_RULE, values, data.rows
     )
 
@@ -246,7 +246,7 @@ def test_censored_rows_taken_apart_give_the_sum_over_a_grid(float64):
     assert structure.censored_rows
     structure = dataclasses.replace(structure, fineness=3)
     values = Regression(structure).locate(np.full(6, 0.2), data)[0]
-    ours = jax.jit(likelihood.by_unit, static_argnums=(0, 1))(
+    ours = jax.jit(unit_likelihood.by_unit, static_argnums=(0, 1))(
         structure, FINE_RULE, values, data.rows
     )
 

@@ -10,7 +10,7 @@ from scipy import integrate, special, stats
 
 import mismeasure as mm
 from benchmarks import cohorts
-from mismeasure.regression import likelihood
+from mismeasure.regression import unit_likelihood
 from mismeasure.regression.baseline import CHANGES, KNOTS, LEVELS, Spline
 from mismeasure.regression.latent import FINE_RULE
 from mismeasure.regression.model import Regression
@@ -150,7 +150,7 @@ def test_a_persons_spells_share_one_true_value(float64):
     )
     data, model = prepared(encoded), Regression(encoded.structure)
     values = model.locate(model.start(data) + 0.1, data)[0]
-    ours = jax.jit(likelihood.by_unit, static_argnums=(0, 1))(
+    ours = jax.jit(unit_likelihood.by_unit, static_argnums=(0, 1))(
         model.structure, FINE_RULE, values, data.rows
     )
 

@@ -11,7 +11,7 @@ from scipy import special, stats
 import mismeasure as mm
 from mismeasure.engine.batching import take
 from mismeasure.laws import Response
-from mismeasure.regression import likelihood
+from mismeasure.regression import unit_likelihood
 from mismeasure.regression.estimators import METHODS
 from mismeasure.regression.latent import FINE_RULE, draw_truth
 from mismeasure.regression.measurement import ERRORS
@@ -84,7 +84,7 @@ def test_a_family_agrees_with_a_latent_variable_on_a_grid(family):
     frame = with_outcome(family, DATA)
     formula = f"{left_side(family)} ~ me(w, sd=0.5)"
     model, data, values = at_start(formula, frame, family=family.name)
-    ours = jax.jit(likelihood.by_unit, static_argnums=(0, 1))(
+    ours = jax.jit(unit_likelihood.by_unit, static_argnums=(0, 1))(
         model.structure, FINE_RULE, values, data.rows
     )
     x, (*_, intercept, slope) = GRID[8000:12001:4, None], [0, *values["coefficients", -1]]
@@ -108,7 +108,7 @@ def test_draws_of_true_values_match_the_likelihood(term):
         return design @ residual / values["sigma", -1] ** 2
 
     def total(values):
-        return likelihood.by_unit(structure, FINE_RULE, values, rows).sum()
+        return unit_likelihood.by_unit(structure, FINE_RULE, values, rows).sum()
 
     gradient = jax.jit(jax.grad(total))(values)
     assert all(np.isfinite(each).all() for each in gradient.values())

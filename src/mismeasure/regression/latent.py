@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mismeasure.posterior.parameters import Values
-from mismeasure.regression import likelihood, population, quadrature, shared_values
+from mismeasure.regression import likelihood, population, quadrature, shared_values, unit_likelihood
 from mismeasure.regression.dataset import Rows
 from mismeasure.regression.likelihood import Component, Predictor
 from mismeasure.regression.parts import COEFFICIENTS, safe_sqrt
@@ -125,7 +125,7 @@ def draw_truth(
     effects = None
     if structure.effects and outcome:
         rule = shared_values.rule_for(structure)
-        integrand = likelihood.cluster_integrand(structure, rule, values, rows)
+        integrand = unit_likelihood.cluster_integrand(structure, rule, values, rows)
         normals = shared_values.draw_normals(structure, integrand, shared)
         effects = shared_values.effects_from(values, normals)
     elif structure.effects:
@@ -175,11 +175,11 @@ def _draw_people(structure: Structure, values: Values, rows: Rows, key: Array) -
     choosing, drawing, *keys = jax.random.split(key, 4)
     chosen = jnp.zeros(len(rows.used), int)
     if structure.components > 1:
-        each = functools.partial(likelihood.of_person, structure, values)
+        each = functools.partial(unit_likelihood.of_person, structure, values)
         chances = likelihood.over_components(structure, values, rows, each, True).logged()
         chosen = jax.random.categorical(choosing, chances, 0)[rows.leader]
     component = _chosen(structure, values, rows, chosen, True)
-    integrand = likelihood.person_integrand(structure, values, component, merge=False)
+    integrand = unit_likelihood.person_integrand(structure, values, component, merge=False)
     normals = shared_values.draw_normals(structure, integrand, drawing) if integrand.size else []
     latents = component.posterior.mean
     if structure.is_spread:

@@ -1,16 +1,14 @@
-"""The likelihood of a regression: its parts joined, and the true values integrated out.
+"""The likelihood of a row: a regression's parts joined, and the true values integrated out.
 
 A component is a state of the discrete terms, a Gaussian of the exposure's mixture, and a node of
 any pinned true value. Within one, true values given a row's readings are Gaussian in closed form.
 The row's likelihood is the density of its readings times a one-dimensional integral of its
-outcome's, summed over the components. Where rows share random effects or true values, those are
-integrated out of the product over each unit's rows.
+outcome's, summed over the components.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +16,9 @@ import numpy as np
 from jax import Array
 
 from mismeasure.engine.batching import batch_size, take
-from mismeasure.laws import Numbers, Response
+from mismeasure.laws import Numbers
 from mismeasure.posterior.parameters import Values
-from mismeasure.regression import clusters, pinning, quadrature
+from mismeasure.regression import pinning, quadrature
 from mismeasure.regression.dataset import Rows, combine
 from mismeasure.regression.outcomes.base import Likelihood
 from mismeasure.regression.outcomes.location_scale import SIGMA
@@ -89,7 +87,7 @@ def over_components(
             log_masses, nodes = pinning.pinned(structure, rows, gaussian)
             return jax.vmap(finish)(log_weight + log_masses, nodes)
 
-        found = _each(given_gaussian, structure.exposure.given_covariates(values, own.columns))
+        found = over_items(given_gaussian, structure.exposure.given_covariates(values, own.columns))
         if structure.pinned is None:
             return found
         return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), found)
@@ -101,7 +99,7 @@ def over_components(
     return jax.tree.map(lambda *arrays: jnp.concatenate(jnp.broadcast_arrays(*arrays)), *found)
 
 
-def _each(function: Callable[[Item], Result], items: Item) -> Result:
+def over_items(function: Callable[[Item], Result], items: Item) -> Result:
     if batch_size(items) > 1:
         return jax.vmap(function)(items)
     return jax.tree.map(lambda array: jnp.asarray(array)[None], function(take(items, 0)))
@@ -210,7 +208,7 @@ def weighted_nodes(
     return quadrature.weighted_nodes(integrand, (values, rows, along), rule, len(rows.used))
 
 
-def _integrated(
+def integrated(
     structure: Structure, rule: Rule, outcome: bool, values: Values, rows: Rows, along: Predictor
 ) -> Likelihood:
     """What is not Gaussian in each row's likelihood, averaged over ε."""
@@ -235,11 +233,11 @@ def of_component(
         if outcome
         else without_predictor(structure, component)
     )
-    log, factor = _integrated(structure, rule, outcome, values, component.rows, along)
+    log, factor = integrated(structure, rule, outcome, values, component.rows, along)
     return Likelihood(component.log_weight + log, factor)
 
 
-def _over_all(found: Likelihood) -> Array:
+def over_all(found: Likelihood) -> Array:
     return (take(found, 0) if len(found.log) == 1 else found.total()).logged()
 
 
@@ -256,148 +254,3 @@ def with_outcome_read(
     values = values | {SIGMA: jnp.sqrt(values[SIGMA][0] ** 2 + variance)[None]}
     response = rows.response._replace(lower=reading)
     return values, rows._replace(response=response), rows.used * log_jacobian
-
-
-def by_unit(
-    structure: Structure, rule: Rule, values: Values, rows: Rows, outcome: bool = True
-) -> Array:
-    """The log-likelihood of each independent unit, on its leading row. It is not yet weighted."""
-    log_jacobian, counts = 0.0, 1 if rows.counts is None else rows.counts
-    if outcome:
-        values, rows, log_jacobian = with_outcome_read(structure, values, rows)
-    if not (outcome and structure.is_grouped):
-        each = functools.partial(of_component, structure, rule, values, outcome)
-        found = _over_all(over_components(structure, values, rows, each, outcome)) + log_jacobian
-        return jnp.where(rows.leads, found, 0) if structure.is_shared else counts * found
-    if structure.is_shared:
-        each = functools.partial(of_person, structure, values)
-        found = _over_all(over_components(structure, values, rows, each, outcome))
-        found = jnp.where(rows.leads, found, 0)
-    else:
-        found = _of_cluster(structure, rule, values, rows)
-    if isinstance(log_jacobian, float):
-        return found
-    return found + clusters.over_units(counts * log_jacobian, rows.leader)
-
-
-class UnitIntegrand(NamedTuple):
-    """Each row's log-likelihood as `log_terms(point, arguments)`, given its unit's normals."""
-
-    log_terms: Callable[[clusters.Point, Any], Array]
-    arguments: Any
-    leader: Array
-    size: int
-
-
-def _numbered(structure: Structure, rows: Rows) -> tuple[Array, int]:
-    """Each row's unit, and how many there may be."""
-    if not structure.units:
-        return rows.leader, len(rows.leader)
-    return (jnp.cumsum(rows.leads) - 1)[rows.leader], structure.units
-
-
-def _unit_rule(structure: Structure) -> Rule:
-    is_harder = structure.outcome.is_binary or structure.units > clusters.MANY_UNITS
-    return (clusters.FINER_RULES if is_harder else clusters.RULES)[structure.fineness]
-
-
-def _integrate_units(structure: Structure, integrand: UnitIntegrand, rows: Rows) -> Array:
-    (log_terms, arguments, _, size), (unit, units) = integrand, _numbered(structure, rows)
-    if structure.needs_unit_integral:
-        found = clusters.integrate(log_terms, arguments, unit, units, size, _unit_rule(structure))
-    else:
-        found, _ = clusters.integrate_quadratic(
-            lambda x: log_terms(x, arguments), unit, units, size
-        )
-    return jnp.where(rows.leads, found[unit], 0)
-
-
-def _of_cluster(structure: Structure, rule: Rule, values: Values, rows: Rows) -> Array:
-    """Exact Gaussian rows give each cluster a normal posterior. Only the others then need nodes."""
-    if not (room := structure.censored_rows):
-        return _integrate_units(structure, cluster_integrand(structure, rule, values, rows), rows)
-    (unit, units), is_exact = _numbered(structure, rows), rows.response.is_exact
-    plain = dataclasses.replace(structure, outcome=structure.outcome.uncensored())
-    response = Response(jnp.where(is_exact, rows.response.lower, 0))
-    exact = cluster_integrand(
-        plain, rule, values, rows.without(~is_exact)._replace(response=response)
-    )
-    found, posterior = clusters.integrate_quadratic(
-        lambda point: exact.log_terms(point, exact.arguments), unit, units, exact.size
-    )
-    index, own = rows.only(rows.used & ~is_exact, room)
-    rest = cluster_integrand(structure, rule, values, own)
-    found += clusters.integrate(
-        lambda point, given: rest.log_terms(given[0].at(point), given[1]),
-        (jax.tree.map(lambda each: each[unit[index]], posterior), rest.arguments),
-        unit[index],
-        units,
-        rest.size,
-        _unit_rule(structure),
-    )
-    return jnp.where(rows.leads, found[unit], 0)
-
-
-def cluster_integrand(
-    structure: Structure, rule: Rule, values: Values, rows: Rows
-) -> UnitIntegrand:
-    """Over the random effects. Each row's own true values are integrated out within it."""
-    assert structure.effects is not None
-
-    def ready(component: Component) -> tuple[Array, Array, Predictor]:
-        along = predictor(structure, values, component)
-        return component.log_weight, component.rows.response.lower, along
-
-    def log_terms(point: clusters.Point, arguments: Any) -> Array:
-        values, rows, loadings, components = arguments
-        shift = sum(map(jnp.multiply, loadings, point))
-
-        def given(component: tuple[Array, Array, Predictor]) -> Likelihood:
-            log_weight, lower, along = component
-            own = rows._replace(response=rows.response._replace(lower=lower))
-            moved = along._replace(mean=along.mean + shift)
-            log, factor = _integrated(structure, rule, True, values, own, moved)
-            return Likelihood(log_weight + log, factor)
-
-        return _over_all(_each(given, components)) * (1 if rows.counts is None else rows.counts)
-
-    loadings = structure.effects.loadings(values, rows)
-    arguments = values, rows, loadings, over_components(structure, values, rows, ready, True)
-    return UnitIntegrand(log_terms, arguments, rows.leader, len(loadings))
-
-
-def person_integrand(
-    structure: Structure, values: Values, component: Component, merge: bool = True
-) -> UnitIntegrand:
-    """Over any random effects and then ε, which a person's rows share, within one component.
-
-    Where ε moves each of their rows alike, it may `merge` with a random intercept.
-    """
-    rows, along, effects = (
-        component.rows,
-        predictor(structure, values, component),
-        structure.effects,
-    )
-    loadings, has_own = effects.loadings(values, rows) if effects else [], structure.is_spread
-    is_level = all(structure.own_slope(each.term) is not None for each in structure.latent)
-    is_intercept = effects and effects.has_intercept and effects.size == 1
-    if merge and is_intercept and is_level and structure.is_straight:
-        loadings, has_own = [safe_sqrt(loadings[0] ** 2 + along.sd**2)], False
-
-    def log_terms(point: clusters.Point, arguments: Any) -> Array:
-        values, rows, loadings, along = arguments
-        moved = along._replace(mean=along.mean + sum(map(jnp.multiply, loadings, point)))
-        at = point[-1] if has_own else jnp.zeros(1)
-        return log_integrand(structure, True, at, (values, rows, moved))
-
-    arguments = values, rows, loadings, along
-    return UnitIntegrand(log_terms, arguments, rows.leader, len(loadings) + has_own)
-
-
-def of_person(structure: Structure, values: Values, component: Component) -> Likelihood:
-    integrand, rows = person_integrand(structure, values, component), component.rows
-    if integrand.size:
-        found = _integrate_units(structure, integrand, rows)
-    else:
-        found = clusters.over_units(integrand.log_terms([], integrand.arguments), rows.leader)
-    return Likelihood(component.log_weight + found)

@@ -14,7 +14,7 @@ from mismeasure.engine import linalg
 from mismeasure.engine.base import Model, Status
 from mismeasure.engine.batching import map_within_memory
 from mismeasure.posterior.parameters import Values
-from mismeasure.regression import clusters, likelihood, quadrature
+from mismeasure.regression import clusters, likelihood, quadrature, unit_likelihood
 from mismeasure.regression.dataset import Rows, mean_over
 from mismeasure.regression.likelihood import Component
 from mismeasure.regression.parts import COEFFICIENTS
@@ -125,7 +125,9 @@ class Regression(Model):
         return sum(terms, jnp.zeros(()))
 
     def by_unit(self, values: Values, rows: Rows) -> Array:
-        found = likelihood.by_unit(self.at_fineness, self.rule, values, rows, self.with_outcome)
+        found = unit_likelihood.by_unit(
+            self.at_fineness, self.rule, values, rows, self.with_outcome
+        )
         return found if rows.weight is None else rows.weight * found
 
     def scores(self, position: Array, data: Prepared) -> Array:

@@ -13,7 +13,13 @@ from jax import Array
 from mismeasure.errors import InputError
 from mismeasure.laws import Response
 from mismeasure.posterior.parameters import Values
-from mismeasure.regression import clusters, latent, likelihood, population, shared_values
+from mismeasure.regression import (
+    clusters,
+    latent,
+    population,
+    shared_values,
+    unit_likelihood,
+)
 from mismeasure.regression.dataset import Rows
 from mismeasure.regression.latent import Truth
 from mismeasure.regression.outcomes.location_scale import SIGMA
@@ -41,7 +47,7 @@ def _by_outcome(structure: Structure, rule: Rule, values: Values, rows: Rows) ->
             error.of(rows)._replace(level=level) if error.on_outcome else error.of(rows)
             for error, _ in structure.discrete
         )
-        return likelihood.by_unit(structure, rule, values, own._replace(categories=categories))
+        return unit_likelihood.by_unit(structure, rule, values, own._replace(categories=categories))
 
     return jax.vmap(given)(jnp.arange(2.0))
 
@@ -105,7 +111,8 @@ def pointwise(rule: Rule, structure: Structure, values: Values, rows: Rows, key:
         found = counts * jnp.where(rows.response.lower == 1, one, zero)
     else:
         joint, readings = (
-            likelihood.by_unit(structure, rule, values, rows, outcome) for outcome in (True, False)
+            unit_likelihood.by_unit(structure, rule, values, rows, outcome)
+            for outcome in (True, False)
         )
         found = joint - readings + counts * structure.outcome.log_constant(rows.response)
     found = jnp.where(rows.used, found, 0) * (1 if rows.weight is None else rows.weight)

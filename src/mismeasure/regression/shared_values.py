@@ -8,14 +8,14 @@ import numpy as np
 from jax import Array
 
 from mismeasure.posterior.parameters import Values
-from mismeasure.regression import clusters, likelihood
+from mismeasure.regression import clusters, unit_likelihood
 from mismeasure.regression.clusters import Point
 from mismeasure.regression.dataset import Rows
-from mismeasure.regression.likelihood import UnitIntegrand
 from mismeasure.regression.model import Regression
 from mismeasure.regression.quadrature import Rule
 from mismeasure.regression.random_effects import ROOT
 from mismeasure.regression.structure import Structure
+from mismeasure.regression.unit_likelihood import UnitIntegrand
 
 STEPS = {False: 10, True: 40}  # of Metropolis, by whether there may be several peaks
 FROM_PRIOR = {False: 0.1, True: 0.5}  # the share of its proposals
@@ -87,7 +87,7 @@ def given_effects(rows: Rows, effects: Array | None) -> Rows:
 def mean_effects(structure: Structure, values: Values, rows: Rows, key: Array) -> Array:
     """(effect, row): E(b given the data) = RRᵀZᵀ·(the gradient of the log-likelihood in η)."""
     assert structure.effects is not None
-    by_unit = functools.partial(likelihood.by_unit, structure, rule_for(structure), values)
+    by_unit = functools.partial(unit_likelihood.by_unit, structure, rule_for(structure), values)
     slopes = jax.grad(lambda shift: by_unit(shifted(rows, shift)).sum())(jnp.zeros(len(rows.used)))
     loadings = structure.effects.loadings(values, rows)
     normals = [clusters.over_units(own * slopes, rows.leader)[rows.leader] for own in loadings]
