@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import expit
 
 from mismeasure import laws
 from mismeasure.laws import Numbers
 from mismeasure.posterior.parameters import Slot, Values
 from mismeasure.regression.outcomes.base import Times
+from mismeasure.regression.quadrature import tanh_sinh
 
 KNOTS, LEVELS, CHANGES = (Slot(f"baseline_{role}") for role in ("knots", "levels", "changes"))
 
@@ -100,9 +100,7 @@ class SplineTimes(Times):
 
     def mean(self, values: Values, eta: Array, horizon: Array) -> Array:
         """E min(T, horizon) = ∫ quantile up to F(horizon) + horizon·S(horizon), by tanh-sinh."""
-        steps, left = np.linspace(-3, 3, 193), self.survival(values, eta, horizon)
-        shares = expit(np.pi * np.sinh(steps))
-        weights = np.cosh(steps) * shares * shares[::-1]
+        (shares, weights), left = tanh_sinh(3, 193), self.survival(values, eta, horizon)
         times = jax.lax.map(lambda share: self.quantile(values, eta, share * (1 - left)), shares)
-        before = jnp.tensordot(weights / weights.sum(), times, 1)
+        before = jnp.tensordot(weights, times, 1)
         return (1 - left) * before + jnp.where(left > 0, left * horizon, 0)

@@ -190,6 +190,10 @@ class Rows(NamedTuple):
     def leads(self) -> Numbers:
         return self.leader == np.arange(self.leader.shape[-1])
 
+    def on_design(self, design: Numbers) -> "Rows":
+        """For `Structure.exact`: with these columns, and nothing left unseen."""
+        return self._replace(columns=design, readings=(), categories=(), curves=None, changes=None)
+
     def only(self, chosen: Numbers, room: int) -> tuple[Numbers, "Rows"]:
         """The places of one data set's `chosen` rows, and those rows, padded to `room`."""
         [index] = jnp.nonzero(chosen, size=room)

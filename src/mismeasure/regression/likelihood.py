@@ -92,9 +92,7 @@ def over_components(
             return found
         return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), found)
 
-    states = structure.states
-    if structure.discrete and structure.discrete[-1].exposure is None and not outcome:
-        states = [each for each in states if not each[-1]]
+    states = structure.states if outcome else structure.covariate_states
     found = list(map(given_state, states))
     return jax.tree.map(lambda *arrays: jnp.concatenate(jnp.broadcast_arrays(*arrays)), *found)
 

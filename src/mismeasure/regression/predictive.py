@@ -95,8 +95,7 @@ def in_groups(
     own = jax.tree.map(lambda each: each[..., rows.leader], drawn)
     if own.latents or own.state:
         design = structure.design(structure.given(rows, own.state), own.latents)
-        structure = structure.exact()
-        rows = rows._replace(columns=design, readings=(), categories=(), changes=None, curves=None)
+        structure, rows = structure.exact(), rows.on_design(design)
     return function(structure, values, shared_values.given_effects(rows, own.effects), key)
 
 

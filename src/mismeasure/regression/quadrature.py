@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.polynomial.polynomial import polyval
-from scipy.special import roots_hermitenorm
+from scipy.special import expit, roots_hermitenorm
 
 from mismeasure import laws
 from mismeasure.laws import Numbers
@@ -45,6 +45,14 @@ def nodes_and_weights(order: int) -> tuple[np.ndarray, np.ndarray]:
     nodes, weights = roots_hermitenorm(order)
     kept = np.abs(nodes) < 6 + np.log(order)
     return nodes[kept], weights[kept] / weights.sum()
+
+
+def tanh_sinh(reach: float, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes in (0, 1) that crowd its ends, and weights that sum to 1."""
+    steps = np.linspace(-reach, reach, count)
+    shares = expit(np.pi * np.sinh(steps))
+    weights = np.cosh(steps) * shares * shares[::-1]
+    return shares, weights / weights.sum()
 
 
 def weighted_nodes(

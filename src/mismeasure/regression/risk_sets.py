@@ -64,6 +64,11 @@ class RiskSets(NamedTuple):
             stratum = jax.lax.cummax(jnp.where(own != jnp.roll(own, 1), places, 0))
         return cls(order, time[order], event, start, end, stratum, entering, not_yet)
 
+    @property
+    def first_of_tie(self) -> Array:
+        """Marks one event at each distinct time of a stratum."""
+        return self.event & (self.start == jnp.arange(len(self.order)))
+
     def by_row(self, values: Array) -> Array:
         return jnp.zeros_like(values).at[..., self.order].set(values, unique_indices=True)
 

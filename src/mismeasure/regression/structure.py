@@ -237,6 +237,12 @@ class Structure:
         return list(itertools.product(*(range(each.error.size) for each in self.discrete)))
 
     @property
+    def covariate_states(self) -> list[tuple[int, ...]]:
+        """Those with a misclassified outcome, which comes last, held at its first category."""
+        is_misread = bool(self.discrete) and self.discrete[-1].exposure is None
+        return [each for each in self.states if not (is_misread and each[-1])]
+
+    @property
     def components(self) -> int:
         nodes = 1 if self.pinned is None else (self.steps + 1) * self.pinned_order
         return self.exposure.components * len(self.states) * nodes

@@ -117,7 +117,7 @@ class Cox(Outcome):
         if not self.censoring.left:
             response = _spread_ties(sets, rows, member)
         time = exit_times(response)[0][sets.order]
-        distinct = sets.event & (sets.start == jnp.arange(len(time)))
+        distinct = sets.first_of_tie
         counts = jnp.sum(member[:, sets.order] & distinct, axis=1, keepdims=True)
         shares = (1 + np.cos(np.linspace(0, np.pi, self.knots - 1))) / 2
         ranks = jnp.cumsum(counts, axis=0) - counts + jnp.round(shares * (counts - 1))
@@ -264,9 +264,7 @@ def _spread_ties(sets: RiskSets, rows: Rows, member: Array) -> Response:
     """
     response, count = rows.response, len(rows.used)
     tied = sets.end - sets.start if rows.counts is None else sets.over_tie(rows.counts[sets.order])
-    [places] = jnp.nonzero(
-        sets.event & (sets.start == jnp.arange(count)), size=count, fill_value=-1
-    )
+    [places] = jnp.nonzero(sets.first_of_tie, size=count, fill_value=-1)
     keys = jnp.where(places < 0, jnp.inf, keys_of(rows, response.lower)[sets.order][places])
     origin = jnp.full(count, -jnp.inf)
     if response.entry is not None:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro import distributions
-from scipy.special import expit
 
 from mismeasure import laws
 from mismeasure.formulas.responses import LeftSide, read_bounds
@@ -28,6 +27,7 @@ from mismeasure.regression.dataset import mean_over
 from mismeasure.regression.least_squares import PRIOR_WIDTH, Guess, is_constant
 from mismeasure.regression.outcomes.base import Outcome, Times
 from mismeasure.regression.parts import Labels
+from mismeasure.regression.quadrature import tanh_sinh
 from mismeasure.tables.table import Table
 
 SIGMA = Slot("sigma")
@@ -162,17 +162,15 @@ class LocationScale(Outcome, Times):
 
     def mean(self, values: Values, eta: Array, horizon: Array) -> Array:
         """E min(T, horizon) = ∫ quantile up to F(horizon) + horizon·S(horizon), by tanh-sinh."""
-        whole, steps = self.location(values, eta), np.linspace(-3.2, 3.2, 65)
+        whole, (shares, weights) = self.location(values, eta), tanh_sinh(3.2, 65)
         if self.is_positive:
             whole = jnp.exp(whole) * self.law.mgf(self.sigma(values))
-        shares = expit(np.pi * np.sinh(steps))
-        weights = np.cosh(steps) * shares * shares[::-1]
         log_cdf = self.law.log_cdf(self._standardise(values, eta, horizon))
 
         def part(share: Array) -> Array:
             chance = jnp.clip(share * jnp.exp(log_cdf), 1e-300, 1 - 1e-16)
             return jnp.minimum(self.quantile(values, eta, chance), horizon)
 
-        before = jnp.tensordot(weights / weights.sum(), jax.lax.map(part, shares), 1)
+        before = jnp.tensordot(weights, jax.lax.map(part, shares), 1)
         restricted = jnp.exp(log_cdf) * before - horizon * jnp.expm1(log_cdf)
         return jnp.where(horizon < jnp.inf, restricted, whole)

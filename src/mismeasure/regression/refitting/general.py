@@ -24,9 +24,7 @@ class General(Refitter):
 
     @classmethod
     def around(cls, structure: Structure, dataset: Dataset, design: Array) -> Self:
-        rows = dataset.rows._replace(
-            columns=design, readings=(), categories=(), curves=None, changes=None
-        )
+        rows = dataset.rows.on_design(design)
         priors = Priors({slot: dataset.priors.limits[slot] for slot in structure.slots})
         model = Regression(structure, with_priors=False, fineness=2)
         data = prepare(structure, 0, Dataset(rows, (), priors))

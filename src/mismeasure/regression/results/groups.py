@@ -94,10 +94,7 @@ class GroupSummaries:
             )
         if self._estimator.models_error:
             return structure, whole.rows
-        design = recorded_design(structure, whole)
-        return structure.exact(), whole.rows._replace(
-            columns=design, readings=(), categories=(), curves=None, changes=None
-        )
+        return structure.exact(), whole.rows.on_design(recorded_design(structure, whole))
 
     def _draw_groups(self, most: int = EFFECT_DRAWS, seed: int = 0) -> tuple[Draws, Truth]:
         """Each array is (draw, ..., group), and follows `flat`. An estimate has mean effects."""

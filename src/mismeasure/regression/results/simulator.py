@@ -87,12 +87,7 @@ class Simulator:
         }
         # Validation rows that have no outcome are those of another study, beside the n.
         self._is_external = 2 * np.sum(~whole.rows.used) > self.pilot["validated"] > 0
-        # Any misclassified outcome comes last, and is drawn later.
-        self._states = [
-            s
-            for s in structure.states
-            if not (s and structure.discrete[-1].exposure is None and s[-1])
-        ]
+        self._states = structure.covariate_states  # a misclassified outcome is drawn later
         given = [structure.given(self._rows, state) for state in self._states]
         self._exposures = [self._exposure(rows) for rows in given]
         self._chances = np.array(list(map(self._chance, self._states, given)))

@@ -19,6 +19,7 @@ from jax import Array
 
 from mismeasure.engine.batching import take
 from mismeasure.errors import InputError
+from mismeasure.formulas.responses import ROUND_OFF
 from mismeasure.regression import latent, sandwich
 from mismeasure.regression.dataset import Dataset, Rows, mean_over
 from mismeasure.regression.estimators.calibration import for_each_step
@@ -32,7 +33,6 @@ from mismeasure.regression.structure import Structure
 BLOCKS = 32  # in a stratum
 SURVEY_BLOCKS = 128  # in all
 CELLS_AT_ONCE = 2_000_000
-ROUND_OFF = 1e-10  # in log time
 
 
 class Steps(NamedTuple):
